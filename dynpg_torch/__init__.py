@@ -1,0 +1,44 @@
+"""Dynamic Policy Gradient: train one policy per time step, last step first."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, as importing Lightning, Numba or Matplotlib takes seconds.
+_HOMES = {
+    "TabularMDP": "problems.tabular",
+    "Simulator": "problems.simulator",
+    "Policy": "policies",
+    "DynPG": "algorithms",
+    "DynAC": "algorithms",
+    "DynNPG": "algorithms",
+    "SimPG": "algorithms",
+    "PG": "algorithms",
+    "NPG": "algorithms",
+    "HPMD": "algorithms",
+    "solve": "exact",
+    "evaluate": "evaluation",
+}
+_PACKAGES = {
+    "catalogue": "problems.catalogue",
+    "diagnostics": "diagnostics",
+    "exact": "exact",
+    "optim": "optim",
+    "plots": "plots",
+    "policies": "policies",
+    "theory": "theory",
+}
+__all__ = [*_HOMES, *_PACKAGES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"{__name__}.{_PACKAGES[name]}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
