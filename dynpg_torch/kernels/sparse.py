@@ -1,0 +1,131 @@
+"""Loops over a CSR matrix `(starts, columns, weights)`, whose row `s * A + a` is a move.
+
+Indices are unsigned, which spares Numba a wrap-around check on every load.
+"""
+
+import numpy as np
+from numpy import ndarray as Array
+
+from dynpg_torch.kernels.compile import kernel
+
+
+@kernel
+def back_up(
+    start: int,
+    stop: int,
+    starts: Array,
+    columns: Array,
+    weights: Array,
+    rewards: Array,
+    discount: float,
+    values: Array,
+    q: Array,
+    best: Array,
+    choice: Array,
+) -> None:
+    """Fill `q` [S, A] with one Bellman step from `values`, and `best`, `choice` [S] from it."""
+    actions = rewards.shape[1]
+    for s in range(start, stop):
+        top, argmax = -np.inf, 0
+        for a in range(actions):
+            row = np.uint64(s * actions + a)
+            total = 0.0
+            for k in range(starts[row], starts[row + np.uint64(1)]):
+                total += weights[k] * values[columns[k]]
+            total = rewards[s, a] + discount * total
+            q[s, a] = total
+            argmax = a if total > top else argmax
+            top = max(top, total)
+        best[s], choice[s] = top, argmax
+
+
+@kernel
+def step_chain(
+    start: int,
+    stop: int,
+    starts: Array,
+    columns: Array,
+    weights: Array,
+    rewards: Array,
+    discount: float,
+    values: Array,
+    out: Array,
+) -> None:
+    """Fill `out` [S] with `rewards + discount * P @ values`, for P [S, S]."""
+    for s in range(np.uint64(start), np.uint64(stop)):
+        total = 0.0
+        for k in range(starts[s], starts[s + np.uint64(1)]):
+            total += weights[k] * values[columns[k]]
+        out[s] = rewards[s] + discount * total
+
+
+@kernel
+def sweep(
+    starts: Array, columns: Array, weights: Array, rewards: Array, discount: float, values: Array
+) -> None:
+    """One Gauss-Seidel pass up the states and one down, in place. `rewards` is [S, A]."""
+    states, actions = rewards.shape
+    for i in range(2 * states):
+        s = np.uint64(i if i < states else 2 * states - 1 - i)
+        top = -np.inf
+        for a in range(actions):
+            row = s * np.uint64(actions) + np.uint64(a)
+            total, stay = 0.0, 0.0
+            for k in range(starts[row], starts[row + np.uint64(1)]):
+                if columns[k] == s:
+                    stay += weights[k]
+                else:
+                    total += weights[k] * values[columns[k]]
+            total = rewards[s, a] + discount * total
+            # Solving for the self-loop settles an absorbing state in one visit.
+            top = max(top, total / (1.0 - discount * stay) if stay else total)
+        values[s] = top
+
+
+@kernel
+def copy_rows(
+    start: int,
+    stop: int,
+    starts: Array,
+    columns: Array,
+    weights: Array,
+    rows: Array,
+    new_starts: Array,
+    new_columns: Array,
+    new_weights: Array,
+) -> None:
+    """Copy the rows `rows` into the matrix `new_*`, whose `new_starts` is given."""
+    for i in range(start, stop):
+        to = np.uint64(new_starts[i])
+        for k in range(starts[rows[i]], starts[rows[i] + 1]):
+            new_columns[to], new_weights[to] = columns[k], weights[k]
+            to += np.uint64(1)
+
+
+@kernel
+def draw_entries(starts: Array, cumulative: Array, rows: Array, uniforms: Array) -> Array:
+    """For each row [n], the entry that its uniform number [n] falls on."""
+    entries = np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        low, high = np.int64(starts[rows[i]]), np.int64(starts[rows[i] + 1]) - 1
+        target = uniforms[i] * cumulative[high]
+        while low < high:
+            middle = (low + high) // 2
+            if cumulative[middle] > target:
+                high = middle
+            else:
+                low = middle + 1
+        entries[i] = low
+    return entries
+
+
+@kernel
+def accumulate_rows(starts: Array, weights: Array) -> Array:
+    """Running sums of `weights` that restart at each row."""
+    cumulative = np.empty(len(weights))
+    for row in range(len(starts) - 1):
+        total = 0.0
+        for k in range(starts[row], starts[row + 1]):
+            total += weights[k]
+            cumulative[k] = total
+    return cumulative

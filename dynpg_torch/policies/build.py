@@ -1,0 +1,89 @@
+"""Building the policy that suits a problem's spaces."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dynpg_torch.policies.actions import DiscreteActions, actions_of
+from dynpg_torch.policies.networks import MLP, TIME_FEATURES, Network
+from dynpg_torch.policies.observations import Observations, describe_space
+from dynpg_torch.policies.policy import Policy
+from dynpg_torch.policies.tables import Table
+
+
+def make_policy(problem: Any, network: nn.Module) -> Policy:
+    """Wrap `network` as a policy for `problem`, with the problem's mask if it is tabular."""
+    legal = getattr(problem, "legal", None) if hasattr(problem, "dynamics") else None
+    return Policy(
+        Observations(describe_space(problem.observation_space)),
+        network,
+        actions_of(problem.action_space),
+        None if legal is None else torch.tensor(legal),
+    )
+
+
+def make_network(
+    problem: Any,
+    kind: str | nn.Module,
+    hidden: Sequence[int] | None = None,
+    activation: str | None = None,
+    horizon: int | None = None,
+) -> Table | Network:
+    """A fresh network for `problem`.
+
+    Args:
+        problem: Anything with Gymnasium's `observation_space` and `action_space`.
+        kind: "tabular", "mlp" or the user's module, which is copied. The module gets scaled
+            floats [n, *shape], or indices [n] if it starts with an `nn.Embedding`, and returns
+            logits [n, A] or means [n, d].
+        hidden: The MLP's layer widths.
+        activation: The MLP's activation.
+        horizon: Make a table or an MLP that also depends on the time step.
+    """
+    observations = Observations(describe_space(problem.observation_space))
+    actions = actions_of(problem.action_space)
+    discrete = isinstance(actions, DiscreteActions)
+    if kind == "tabular":
+        if observations.states is None or not discrete:
+            raise ValueError('A table needs Discrete observations and actions: use policy="mlp".')
+        return Table(observations.states, actions.n, horizon)
+    spreads = 0 if discrete else actions.n
+    indexed = observations.states is not None and horizon is None
+    if isinstance(kind, str):
+        inputs = math.prod(observations.shape) + (TIME_FEATURES if horizon else 0)
+        body = MLP(inputs, actions.n, hidden or (64, 64), activation or "tanh", indexed)
+        return Network(observations, body, indexed, spreads, horizon)
+
+    first = next((m for m in kind.modules() if list(m.parameters(recurse=False))), None)
+    if first is None:
+        raise ValueError("The network given as the policy has no parameters to train.")
+    indexed = indexed and isinstance(first, nn.Embedding)
+    network = Network(observations, copy.deepcopy(kind), indexed, spreads, horizon)
+    weight = next(first.parameters())
+    _check_outputs(network.to(weight.device, weight.dtype).eval(), actions.n)
+    return network
+
+
+def _check_outputs(network: Network, width: int) -> None:
+    observations = network.observations
+    shape = observations.spec.get("shape")
+    if observations.states is not None:
+        x = torch.zeros(2, dtype=torch.int64)
+    elif observations.spec["kind"] == "box":
+        x = torch.zeros(2, *shape)
+    else:
+        x = torch.zeros(2, sum(math.prod(leaf["shape"]) for _, leaf in observations.leaves))
+    given = "indices [n]" if network.indexed else f"floats {['n', *observations.shape]}"
+    wanted = f"The policy's network must map {given} to [n, {width}]".replace("'", "")
+    try:
+        with torch.no_grad():
+            outputs = network(x.to(network.scaler.mean.device), 0)
+    except (RuntimeError, TypeError, IndexError, AttributeError) as error:
+        raise ValueError(f"{wanted}, but it failed: {error}") from error
+    found = getattr(outputs, "shape", ())
+    if tuple(found) != (2, width + network.spreads):
+        raise ValueError(f"{wanted}, but for n = 2 it gave {list(found)}.")

@@ -1,0 +1,1 @@
+"""What the process runs on: memory, files, ranks and random streams."""
