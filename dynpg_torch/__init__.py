@@ -17,6 +17,8 @@ _HOMES = {
     "PG": "algorithms",
     "NPG": "algorithms",
     "HPMD": "algorithms",
+    "HeavyBall": "optim",
+    "PowerDecay": "optim",
     "solve": "exact",
     "evaluate": "evaluation",
 }
