@@ -32,6 +32,7 @@ def make_network(
     hidden: Sequence[int] | None = None,
     activation: str | None = None,
     horizon: int | None = None,
+    ranked: int = 0,
 ) -> Table | Network:
     """A fresh network for `problem`.
 
@@ -43,6 +44,7 @@ def make_network(
         hidden: The MLP's layer widths.
         activation: The MLP's activation.
         horizon: Make a table or an MLP that also depends on the time step.
+        ranked: Also give an MLP up to this many sorted entries of a flat Box observation.
     """
     observations = Observations(describe_space(problem.observation_space))
     actions = actions_of(problem.action_space)
@@ -54,9 +56,12 @@ def make_network(
     spreads = 0 if discrete else actions.n
     indexed = observations.states is not None and horizon is None
     if isinstance(kind, str):
-        inputs = math.prod(observations.shape) + (TIME_FEATURES if horizon else 0)
+        size = math.prod(observations.shape)
+        flat = observations.spec["kind"] == "box" and observations.shape == (size,)
+        ranked = min(ranked, size) if flat and size > 1 else 0
+        inputs = size + ranked + (TIME_FEATURES if horizon else 0)
         body = MLP(inputs, actions.n, hidden or (64, 64), activation or "tanh", indexed)
-        return Network(observations, body, indexed, spreads, horizon)
+        return Network(observations, body, indexed, spreads, horizon, ranked)
 
     first = next((m for m in kind.modules() if list(m.parameters(recurse=False))), None)
     if first is None:

@@ -81,7 +81,16 @@ class Network(Part):
         spreads: For Gaussian actions, their number: that many learned log standard deviations
             are appended to the body's outputs.
         horizon: If given, the body also gets two features of the time step.
+        ranked: The body also gets this many of a flat observation's entries in sorted order,
+            taken from both ends. A small network is slow to learn a maximum by itself.
+
+    Attributes:
+        shift: Added to the body's outputs, after `gain`.
+        gain: Multiplies the body's outputs, so that it can work near unit scale.
     """
+
+    shift: Tensor
+    gain: Tensor
 
     def __init__(
         self,
@@ -90,28 +99,45 @@ class Network(Part):
         indexed: bool = False,
         spreads: int = 0,
         horizon: int | None = None,
+        ranked: int = 0,
     ) -> None:
         super().__init__()
         self.observations, self.body = observations, body
-        self.indexed, self.spreads, self.horizon = indexed, spreads, horizon
-        self.scaler = Scaler([] if indexed else observations.shape)
+        self.indexed, self.spreads, self.horizon, self.ranked = indexed, spreads, horizon, ranked
+        shape = [observations.shape[0] + ranked] if ranked else observations.shape
+        self.scaler = Scaler([] if indexed else shape)
         self.log_std = nn.Parameter(torch.zeros(spreads)) if spreads else None
+        self.register_buffer("shift", torch.zeros(spreads or 1))
+        self.register_buffer("gain", torch.ones(spreads or 1))
+
+    def _features(self, x: Tensor) -> Tensor:
+        x = self.observations.features(x)
+        if not self.ranked:
+            return x
+        if self.ranked == x.shape[1]:
+            return torch.cat([x, x.sort(1).values], 1)
+        high, low = x.topk(self.ranked - self.ranked // 2), x.topk(self.ranked // 2, largest=False)
+        return torch.cat([x, high.values, low.values], 1)
 
     def fit_scaler(self, x: Tensor) -> None:
         """Fit the input scaling to packed observations `x`. One-hot codes need none."""
         if self.observations.states is None:
-            self.scaler.fit(self.observations.features(x))
+            self.scaler.fit(self._features(x))
 
-    def forward(self, x: Tensor, t: Tensor | int | None = None) -> Tensor:
-        """Outputs [n, k] for packed observations, at one time step or at steps [n]."""
+    def inputs(self, x: Tensor, t: Tensor | int | None = None) -> Tensor:
+        """What `body` is given for packed observations, at one time step or at steps [n]."""
         if not self.indexed:
-            x = self.scaler(self.observations.features(x))
+            x = self.scaler(self._features(x))
         if self.horizon is not None:
             left = (self.horizon - torch.as_tensor(t, device=x.device)).expand(x.shape[0]).float()
             # The second feature tells the last few steps apart, where policies change fastest.
             clock = torch.stack([left / self.horizon, left.log() / math.log(self.horizon + 1)], 1)
             x = torch.cat([x.flatten(1), (2 * clock - 1).to(x.dtype)], 1)
-        outputs = self.body(x)
+        return x
+
+    def forward(self, x: Tensor, t: Tensor | int | None = None) -> Tensor:
+        """Outputs [n, k] for packed observations, at one time step or at steps [n]."""
+        outputs = self.body(self.inputs(x, t)) * self.gain + self.shift
         if self.log_std is None:
             return outputs
         return torch.cat([outputs, self.log_std.to(outputs.dtype).expand_as(outputs)], 1)
