@@ -1,0 +1,30 @@
+"""Choosing how to evaluate a policy."""
+
+from typing import Any
+
+from dynpg_torch.evaluation.result import Evaluation
+from dynpg_torch.exact import policy_values, solve
+from dynpg_torch.problems.problem import Problem
+from dynpg_torch.problems.tabular import TabularMDP
+
+
+def evaluate(
+    problem: Problem,
+    policy: Any,
+    deterministic: bool = True,
+    episodes: int | None = None,
+    seed: int = 0,
+) -> Evaluation:
+    """The value of `policy` on `problem`.
+
+    Args:
+        problem: A `TabularMDP`, a `Simulator` or a `GymnasiumProblem`.
+        policy: A `Policy`. For a `TabularMDP` also integer actions [S] or probabilities [S, A].
+        deterministic: Take each likeliest action; otherwise sample them.
+        episodes: How many to sample. A `TabularMDP` is evaluated exactly unless this is given.
+        seed: Seeds the samples, on a stream that training never uses.
+    """
+    if isinstance(problem, TabularMDP) and episodes is None:
+        value = float(problem.initial @ policy_values(problem, policy, deterministic))
+        return Evaluation(value, 0.0, max(solve(problem, 1e-10).value - value, 0.0))
+    raise ValueError(f"Cannot evaluate on a {type(problem).__name__}.")

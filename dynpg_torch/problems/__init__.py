@@ -1,0 +1,1 @@
+"""Problems: simulators, tabular MDPs, Gymnasium environments, readers and the catalogue."""
