@@ -1,0 +1,1 @@
+"""Learners: each joins a kind of stages, an estimator and an update."""

@@ -1,0 +1,1 @@
+"""Where Q comes from: rollouts through frozen policies, critics and replay."""

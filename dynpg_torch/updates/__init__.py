@@ -1,0 +1,1 @@
+"""How a policy moves, given a batch of Q values."""
