@@ -1,0 +1,1 @@
+"""Reproductions and benchmarks, built on the public API: `python -m experiments NAME`."""
