@@ -1,3 +1,13 @@
 """Parametrised problems. Each name in `__all__` also works on the command line."""
 
-__all__: list[str] = []
+from dynpg_torch.problems.catalogue.examples import committal, dice, stalling_chain
+from dynpg_torch.problems.catalogue.generated import garnet, gridworld, tied_gridworld
+
+__all__ = [
+    "committal",
+    "dice",
+    "garnet",
+    "gridworld",
+    "stalling_chain",
+    "tied_gridworld",
+]
