@@ -1,0 +1,1 @@
+"""Timings against peers, and of each feature at three sizes."""
