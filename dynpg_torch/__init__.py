@@ -9,9 +9,11 @@ __version__ = "0.1.0"
 _HOMES = {
     "TabularMDP": "problems.tabular",
     "Simulator": "problems.simulator",
+    "check_simulator": "problems.checker",
     "Policy": "policies",
     "save_policy": "policies.saving",
     "load_policy": "policies.saving",
+    "export_policy": "policies.export",
     "load_problem": "problems.lookup",
     "Algorithm": "algorithms",
     "DynPG": "algorithms",
