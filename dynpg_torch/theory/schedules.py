@@ -37,6 +37,22 @@ def reward_bound(mdp: TabularMDP) -> float:
     return float(max(high, 0) - min(low, 0) + max(ends.max(), 0) - min(ends.min(), 0)) or 1.0
 
 
+def least_weight(mdp: TabularMDP, mu: Any = None) -> float:
+    """The least entry of the training distribution `mu` [S], which must be above 0."""
+    least = float(mdp.distribution(mu, "mu").min())
+    if not least:
+        raise ValueError("The theorems need a mu that is above 0 in every state.")
+    return least
+
+
+def require_criterion(mdp: TabularMDP, what: str, finite: bool) -> int:
+    """Check that `mdp` has a horizon if `finite`, and none otherwise. Returns it, or 0."""
+    if finite != (mdp.horizon is not None):
+        wanted = "a horizon" if finite else "a discount and no horizon"
+        raise ValueError(f"{what} is for a problem with {wanted}, not {mdp!r}.")
+    return mdp.horizon or 0
+
+
 def dynpg_schedule(
     mdp: TabularMDP, epsilon: float, mu: Any = None, natural: bool = False, stationary: bool = True
 ) -> Schedule:
@@ -50,6 +66,8 @@ def dynpg_schedule(
         stationary: Without a horizon, bound the last policy's error. Otherwise bound only that
             of the stack's value (Theorem 5.22).
     """
+    if not 0 < epsilon < math.inf:
+        raise ValueError(f"epsilon is {epsilon!r}; give a number above 0.")
     reward, discount = reward_bound(mdp), mdp.discount
     if mdp.horizon is not None:
         reach = reward * np.arange(1.0, mdp.horizon + 1)
@@ -60,10 +78,8 @@ def dynpg_schedule(
     if natural:
         sizes, counts = math.log(max(mdp.actions, 2)) / reach, 3 * reach / errors
     else:
-        least = mdp.distribution(mu, "mu").min()
-        if not least:
-            raise ValueError("The theorems need a mu that is above 0 in every state.")
-        sizes, counts = 1 / (2 * reach), 4 * reach * mdp.actions**2 / least / errors
+        sizes = 1 / (2 * reach)
+        counts = 4 * reach * mdp.actions**2 / least_weight(mdp, mu) / errors
     # The factor keeps a count that is whole but for rounding from going up by one.
     return Schedule(sizes, [math.ceil(count * (1 - 1e-14)) for count in counts], errors)
 

@@ -1,0 +1,85 @@
+"""The mirror step, its homotopic schedules, and fitting a network to its target."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dynpg_torch.policies import Policy
+from dynpg_torch.policies.tables import NEVER
+from dynpg_torch.updates.batch import Batch
+from dynpg_torch.updates.bregman import Divergence
+
+_LARGEST_LOG = 690.0  # exp of it is finite in float64
+
+
+@dataclass(frozen=True)
+class Homotopy:
+    """Step sizes eta_k = lr * rate^(-growth * (k + 1)) and regularisation tau_k.
+
+    Attributes:
+        lr: The factor of every eta_k.
+        rate: Below 1, eta_k * tau_k = tau * (1 / rate - 1). At 1, tau_k = tau / (k + 1).
+        growth: 2 with exact Q, 1/2 with sampled Q.
+        tau: The factor of every tau_k; 0 gives plain policy mirror descent.
+    """
+
+    lr: float = 1.0
+    rate: float = 1.0
+    growth: float = 2.0
+    tau: float = 1.0
+
+    def at(self, k: int) -> tuple[float, float]:
+        """`mirror_step`'s `step` and `keep` for iteration `k`, counted from 0."""
+        rate = max(self.rate, 1e-8)  # a discount may be 0
+        keep = 1 / (1 + self.tau * (self.lr / (k + 1) if rate == 1 else 1 / rate - 1))
+        log_step = math.log(self.lr * keep) - self.growth * (k + 1) * math.log(rate)
+        return math.exp(min(log_step, _LARGEST_LOG)), keep
+
+
+def largest_step(tolerance: float) -> float:
+    """The step past which a lead of `tolerance` wins whatever the logits were."""
+    return -10 * NEVER / tolerance if tolerance else math.inf
+
+
+@torch.no_grad()
+def mirror_step(
+    logits: Tensor,
+    q: Tensor,
+    divergence: Divergence,
+    step: float,
+    keep: float = 1.0,
+    tolerance: float = 0.0,
+) -> Tensor:
+    """The p that maximises eta * (<q, p> - tau * sum v(p)) - D(p, softmax(logits)) in each row.
+
+    Args:
+        logits: The current policy [n, A].
+        q: Action values [n, A], -inf for illegal actions.
+        divergence: D, and its v.
+        step: eta / (1 + eta * tau).
+        keep: 1 / (1 + eta * tau).
+        tolerance: Actions this close to the best count as tied with it. Without it a growing
+            step would blow rounding error up into a preference.
+
+    Returns:
+        Finite float64 logits [n, A]. Illegal actions have probability 0.
+    """
+    illegal = q == -math.inf
+    gain = q.double() - q.amax(-1, keepdim=True)
+    gain.masked_fill_(gain >= -tolerance, 0).mul_(min(step, largest_step(tolerance)))
+    dual = divergence.to_dual(logits.double().masked_fill(illegal, -math.inf))
+    dual = gain.add_(dual, alpha=keep).masked_fill_(illegal, -math.inf)
+    return divergence.to_logits(dual.sub_(dual.amax(-1, keepdim=True)))
+
+
+def mirror_loss(policy: Policy, batch: Batch, target: Tensor) -> Tensor:
+    """The weighted cross-entropy from `target` logits [n, A] to the policy on `batch`.
+
+    Lowering it fits a network to a `mirror_step`. Unlike the policy gradient, its gradient does
+    not vanish where the network is confidently wrong.
+    """
+    log = batch.outputs(policy).log_softmax(-1)
+    wanted = target.softmax(-1).to(log)
+    return batch.total(-(wanted * log.masked_fill(log == -math.inf, 0)).sum(-1))
