@@ -4,6 +4,7 @@ from dataclasses import replace
 from importlib import import_module
 
 from dynpg_torch.algorithms.learners.base import Learner
+from dynpg_torch.algorithms.learners.mirror_rules import update_of
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.policies.actions import DiscreteActions, actions_of
 from dynpg_torch.policies.observations import Observations, describe_space
@@ -72,7 +73,7 @@ def _completed(problem: Problem, settings: Settings) -> Settings:
 
 def _exact(settings: Settings) -> str:
     if not settings.backward:
-        raise ValueError("not built yet: exact one-stage algorithms")
+        return _exact_one_stage(settings)
     table = settings.policy == "tabular"
     stepwise = {"update", "optimizer", "scheduler"} | ({"lr", "steps"} if table else set())
     if settings.paper or settings.options() & stepwise:
@@ -80,12 +81,27 @@ def _exact(settings: Settings) -> str:
     return "exact_stages.GreedyStages" if table else "fitted_stages.FittedStages"
 
 
+def _exact_one_stage(settings: Settings) -> str:
+    update, table = update_of(settings), settings.policy == "tabular"
+    stepwise = settings.paper or settings.options() & {"lr", "optimizer", "scheduler"}
+    equal_steps = update == "gradient" or (update == "natural" and not table)
+    if settings.algorithm != "HPMD" and (
+        settings.update == "gradient" or (stepwise and equal_steps)
+    ):
+        return "gradient_ascent.GradientAscent"
+    return "mirror_table.MirrorTable" if table else "mirror_network.MirrorNetwork"
+
+
 def _sampled_table(problem: TabularMDP, settings: Settings) -> str:
     raise ValueError("not built yet: sampled tables")
 
 
 def _simulated(problem: Simulator, settings: Settings) -> str:
-    raise ValueError("not built yet: simulators")
+    if not settings.backward:
+        return "simulated_episodes.SimulatedEpisodes"
+    if settings.paper or settings.options() & {"update", "optimizer", "scheduler"}:
+        return "stepped_stages.SteppedStages"
+    return "backward_passes.BackwardPasses" if problem.horizon else "growing_stages.GrowingStages"
 
 
 def _episodic(problem: Problem, settings: Settings) -> str:

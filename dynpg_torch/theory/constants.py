@@ -17,10 +17,17 @@ def effective_horizon(mdp: TabularMDP) -> float:
     return min(mdp.horizon or math.inf, 1 / (1 - mdp.discount) if mdp.discount < 1 else math.inf)
 
 
-def tie_tolerance(mdp: TabularMDP, values: Array) -> float:
-    """How far rounding alone can part the Q of two tied actions, among values of this size."""
-    widest = max(step.transitions.widest for step in mdp.dynamics)
-    return 4 * exact.rounding(widest, values) * effective_horizon(mdp)
+def tie_tolerance(mdp: TabularMDP, values: Array) -> Array:
+    """How far rounding alone can part the Q of two tied actions, in states with these values.
+
+    It follows each state's own value, so that one huge penalty blurs nothing else. A value near
+    0 may be a difference of larger ones, so a typical reward is its floor.
+    """
+    sizes, rewards = np.abs(values), np.abs(mdp.at(0).rewards)
+    paid = rewards[(rewards > 0) & (rewards < math.inf)]
+    floor = min(sizes.max(), np.median(paid) if paid.size else math.inf) or 1e-100
+    unit = exact.rounding(max(step.transitions.widest for step in mdp.dynamics), np.ones(1))
+    return 4 * unit * effective_horizon(mdp) * np.maximum(sizes, floor)
 
 
 def _shortfalls(mdp: TabularMDP) -> Array:

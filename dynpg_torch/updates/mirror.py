@@ -10,8 +10,12 @@ from dynpg_torch.policies import Policy
 from dynpg_torch.policies.tables import NEVER
 from dynpg_torch.updates.batch import Batch
 from dynpg_torch.updates.bregman import Divergence
+from dynpg_torch.updates.descent import require_finite, trainable
+from dynpg_torch.updates.soap import Soap
 
 _LARGEST_LOG = 690.0  # exp of it is finite in float64
+_FIT_ROWS = 1024
+_FIT_RATE = 0.02
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,10 @@ class Homotopy:
         return math.exp(min(log_step, _LARGEST_LOG)), keep
 
 
-def largest_step(tolerance: float) -> float:
+def largest_step(tolerance: Tensor | float) -> float:
     """The step past which a lead of `tolerance` wins whatever the logits were."""
-    return -10 * NEVER / tolerance if tolerance else math.inf
+    least = float(tolerance.min()) if isinstance(tolerance, Tensor) else tolerance
+    return -10 * NEVER / least if least else math.inf
 
 
 @torch.no_grad()
@@ -50,7 +55,7 @@ def mirror_step(
     divergence: Divergence,
     step: float,
     keep: float = 1.0,
-    tolerance: float = 0.0,
+    tolerance: Tensor | float = 0.0,
 ) -> Tensor:
     """The p that maximises eta * (<q, p> - tau * sum v(p)) - D(p, softmax(logits)) in each row.
 
@@ -60,8 +65,8 @@ def mirror_step(
         divergence: D, and its v.
         step: eta / (1 + eta * tau).
         keep: 1 / (1 + eta * tau).
-        tolerance: Actions this close to the best count as tied with it. Without it a growing
-            step would blow rounding error up into a preference.
+        tolerance: A number or [n, 1]. Actions this close to the best count as tied with it, or
+            a growing step would blow rounding error up into a preference.
 
     Returns:
         Finite float64 logits [n, A]. Illegal actions have probability 0.
@@ -83,3 +88,23 @@ def mirror_loss(policy: Policy, batch: Batch, target: Tensor) -> Tensor:
     log = batch.outputs(policy).log_softmax(-1)
     wanted = target.softmax(-1).to(log)
     return batch.total(-(wanted * log.masked_fill(log == -math.inf, 0)).sum(-1))
+
+
+def mirror_fit(
+    policy: Policy, batch: Batch, target: Tensor, steps: int, generator: torch.Generator
+) -> None:
+    """Lower `mirror_loss` for `steps` steps. A long batch's rows are drawn by their weights."""
+    optimiser, part, wanted = Soap(trainable(policy)), batch, target
+    weights = torch.ones(len(target)) if batch.weights is None else batch.weights.cpu()
+    cumulative = weights.double().cumsum(0)
+    for step in range(steps):
+        if len(target) > _FIT_ROWS:
+            drawn = torch.rand(_FIT_ROWS, generator=generator, dtype=torch.float64)
+            rows = torch.searchsorted(cumulative, drawn * cumulative[-1]).to(target.device)
+            t = batch.t[rows] if isinstance(batch.t, Tensor) else batch.t
+            part, wanted = Batch(batch.x[rows], batch.q[rows], t), target[rows]
+        with torch.enable_grad():
+            loss = mirror_loss(policy, part, wanted)
+            require_finite(loss)
+            gradients = torch.autograd.grad(loss, optimiser.parameters, materialize_grads=True)
+        optimiser.step(gradients, _FIT_RATE * min((step + 1) / 4, 1 - step / steps))

@@ -12,6 +12,7 @@ from dynpg_torch.policies import DiscreteActions, Policy
 from dynpg_torch.updates.batch import Batch, objective
 from dynpg_torch.updates.descent import require_finite, trainable
 
+SAFE_KL = 0.3  # past this a network is too far from linear for its Fisher matrix to hold
 _HALVINGS = 12
 
 

@@ -1,0 +1,103 @@
+"""A network trained on exact Q, all at once: the defaults of SimPG, PG, NPG and HPMD."""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray as Array
+
+from dynpg_torch import theory
+from dynpg_torch.algorithms.learners.mirror_rules import update_of
+from dynpg_torch.algorithms.learners.mirror_table import MirrorSteps
+from dynpg_torch.algorithms.settings import Settings
+from dynpg_torch.estimators.model import Assessment, all_logits
+from dynpg_torch.policies import Network
+from dynpg_torch.problems.tabular import TabularMDP
+from dynpg_torch.updates.mirror import mirror_fit, mirror_step
+from dynpg_torch.updates.natural import SAFE_KL, natural_step
+
+_FIT_STEPS = 40
+_PATIENCE = 12  # steps without a clearly better policy, or half of the run if that is more
+_SHARPNESS = 1024.0
+_LEVEL = 2e-3  # how near its limit HPMD's network must be for it to stop
+
+
+class MirrorNetwork(MirrorSteps):
+    """Each step fits the network to a table's step, or for NPG is a trust-region natural step.
+
+    A fit can go wrong, so the run ends on the best network that it has seen.
+
+    Attributes:
+        record: The best network's score, the step of the last clear gain, and its weights.
+    """
+
+    reads = MirrorSteps.reads | {"hidden", "activation"}
+    remembered = ("record",)
+
+    def __init__(self, problem: TabularMDP, settings: Settings) -> None:
+        super().__init__(problem, settings)
+        self.natural = update_of(settings) == "natural"
+        self.default_epsilon(1e-4 * min(1.0, self.reward))
+        # These end on a stochastic policy by design; the others are judged by their best actions.
+        self.soft = bool(self.entropy or self.homotopy.tau)
+        self.pace = 0.1 + 10 * self.pace
+        self.record: dict[str, Any] = {"score": math.inf, "step": 0, "weights": None}
+
+    def take_steps(self, count: int, generator: torch.Generator) -> bool:
+        """Take steps, each of them a fit."""
+        for _ in range(count):
+            self._step(generator)
+            self.moved()
+            if self._review() or self.step == self.limit:
+                self._finish()
+                return True
+        return False
+
+    def _step(self, generator: torch.Generator) -> None:
+        now, policy = self.now, self.policy
+        weights = self.mu * (1 + 3 * now.regret / (now.regret.mean() or 1)).clip(max=100)
+        batch = now.batch(weights / weights.sum(), policy.device)
+        if self.natural:
+            natural_step(policy, batch, max_kl=SAFE_KL, entropy=self.entropy, iterations=30)
+            return
+        logits = all_logits(self.problem, policy).flatten(0, 1).to(batch.q.device)
+        margin = 0.0 if self.entropy else self._margin(now)
+        target = mirror_step(logits, batch.q, self.divergence, *self.weights(), margin)
+        mirror_fit(policy, batch, target, _FIT_STEPS, generator)
+
+    def _margin(self, now: Assessment) -> float:
+        """Q's differences below this are not worth a network's capacity."""
+        ties = float(theory.tie_tolerance(self.problem, now.best).max())
+        return max(ties, self.epsilon / (4 * theory.effective_horizon(self.problem)))
+
+    def _greedy(self) -> Assessment:
+        p = self.now.probabilities
+        return self.assess((p.argmax(-1)[..., None] == np.arange(p.shape[-1])).astype(float))
+
+    def _review(self) -> bool:
+        """Keep the network if it is the best so far, and say whether to stop."""
+        judged = self.now if self.entropy else self._greedy()
+        loss, record = self.loss(judged), self.record
+        level = self._unevenness(judged) if self.homotopy.tau else 0.0
+        score = max(loss, self.epsilon) * (1 + level)
+        if score < 0.98 * record["score"]:
+            record["step"] = self.step
+        if score <= record["score"]:
+            record.update(score=score, weights=copy.deepcopy(self.policy.network.state_dict()))
+        if loss <= self.epsilon and level <= _LEVEL:
+            return True
+        patience = max(_PATIENCE, self.step // 2)
+        return self.limit == math.inf and self.step - record["step"] >= patience
+
+    def _unevenness(self, judged: Assessment) -> float:
+        tied: Array = judged.q >= judged.best[..., None] - self._margin(judged)
+        return float(np.abs(self.now.probabilities - tied / tied.sum(-1, keepdims=True)).max())
+
+    def _finish(self) -> None:
+        self.policy.network.load_state_dict(self.record["weights"])
+        for module in self.policy.network.modules():
+            if isinstance(module, Network) and not self.soft:
+                module.gain.mul_(_SHARPNESS)
+        self.moved(0)
