@@ -14,6 +14,7 @@ _HOMES = {
     "save_policy": "policies.saving",
     "load_policy": "policies.saving",
     "export_policy": "policies.export",
+    "policy_to_csv": "evaluation.policy_csv",
     "load_problem": "problems.lookup",
     "Algorithm": "algorithms",
     "DynPG": "algorithms",

@@ -3,8 +3,10 @@
 from typing import Any
 
 from dynpg_torch.evaluation.result import Evaluation
+from dynpg_torch.evaluation.simulated import evaluate_simulated
 from dynpg_torch.exact import policy_values, solve
 from dynpg_torch.problems.problem import Problem
+from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.problems.tabular import TabularMDP
 
 
@@ -27,4 +29,6 @@ def evaluate(
     if isinstance(problem, TabularMDP) and episodes is None:
         value = float(problem.initial @ policy_values(problem, policy, deterministic))
         return Evaluation(value, 0.0, max(solve(problem, 1e-10).value - value, 0.0))
+    if isinstance(problem, Simulator):
+        return evaluate_simulated(problem, policy, deterministic, episodes, seed)
     raise ValueError(f"Cannot evaluate on a {type(problem).__name__}.")

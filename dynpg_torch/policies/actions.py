@@ -106,6 +106,12 @@ class GaussianActions(Part):
         raw = raw.to(getattr(torch, self.dtype)).reshape(*raw.shape[:-1], *self.low.shape)
         return _Squash(self.low.to(raw), self.high.to(raw))._call(raw)
 
+    def to_raw(self, actions: Tensor) -> Tensor:
+        """The raw actions [rows, n] that give flat actions [rows, n]."""
+        return _Squash(self.low.flatten().to(actions), self.high.flatten().to(actions))._inverse(
+            actions
+        )
+
 
 class _ShiftedCategorical(distributions.Categorical):
     def __init__(self, logits: Tensor, start: int) -> None:

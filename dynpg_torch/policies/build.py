@@ -14,6 +14,9 @@ from dynpg_torch.policies.observations import Observations, describe_space
 from dynpg_torch.policies.policy import Policy
 from dynpg_torch.policies.tables import Table
 
+# Enough sorted inputs to show the leaders at both ends.
+RANKED = 6
+
 
 def make_policy(problem: Any, network: nn.Module) -> Policy:
     """Wrap `network` as a policy for `problem`, with the problem's mask if it is tabular."""
@@ -56,24 +59,39 @@ def make_network(
     spreads = 0 if discrete else actions.n
     indexed = observations.states is not None and horizon is None
     if isinstance(kind, str):
-        size = math.prod(observations.shape)
-        flat = observations.spec["kind"] == "box" and observations.shape == (size,)
-        ranked = min(ranked, size) if flat and size > 1 else 0
-        inputs = size + ranked + (TIME_FEATURES if horizon else 0)
+        ranked = ranked_inputs(observations, ranked)
+        inputs = math.prod(observations.shape) + ranked + (TIME_FEATURES if horizon else 0)
         body = MLP(inputs, actions.n, hidden or (64, 64), activation or "tanh", indexed)
         return Network(observations, body, indexed, spreads, horizon, ranked)
+    return own_network(observations, kind, "policy", actions.n, spreads, horizon)
 
-    first = next((m for m in kind.modules() if list(m.parameters(recurse=False))), None)
+
+def ranked_inputs(observations: Observations, most: int) -> int:
+    """How many sorted inputs to add: up to `most` for a flat Box of several entries."""
+    flat = observations.spec["kind"] == "box" and len(observations.shape) == 1
+    return min(most, observations.shape[0]) if flat and observations.shape[0] > 1 else 0
+
+
+def own_network(
+    observations: Observations,
+    module: nn.Module,
+    role: str,
+    width: int | None = None,
+    spreads: int = 0,
+    horizon: int | None = None,
+) -> Network:
+    """Wrap a copy of the user's module, after checking that it gives `width` outputs, or any."""
+    first = next((m for m in module.modules() if list(m.parameters(recurse=False))), None)
     if first is None:
-        raise ValueError("The network given as the policy has no parameters to train.")
-    indexed = indexed and isinstance(first, nn.Embedding)
-    network = Network(observations, copy.deepcopy(kind), indexed, spreads, horizon)
+        raise ValueError(f"The network given as the {role} has no parameters to train.")
+    indexed = observations.states is not None and not horizon and isinstance(first, nn.Embedding)
+    network = Network(observations, copy.deepcopy(module), indexed, spreads, horizon)
     weight = next(first.parameters())
-    _check_outputs(network.to(weight.device, weight.dtype).eval(), actions.n)
+    _check_outputs(network.to(weight.device, weight.dtype).eval(), role, width)
     return network
 
 
-def _check_outputs(network: Network, width: int) -> None:
+def _check_outputs(network: Network, role: str, width: int | None) -> None:
     observations = network.observations
     shape = observations.spec.get("shape")
     if observations.states is not None:
@@ -82,13 +100,14 @@ def _check_outputs(network: Network, width: int) -> None:
         x = torch.zeros(2, *shape)
     else:
         x = torch.zeros(2, sum(math.prod(leaf["shape"]) for _, leaf in observations.leaves))
-    given = "indices [n]" if network.indexed else f"floats {['n', *observations.shape]}"
-    wanted = f"The policy's network must map {given} to [n, {width}]".replace("'", "")
+    sizes = ", ".join(map(str, observations.shape))
+    given = "indices [n]" if network.indexed else f"floats [n, {sizes}]"
+    wanted = f"The {role}'s network must map {given} to [n, {width or 1}]"
     try:
         with torch.no_grad():
-            outputs = network(x.to(network.scaler.mean.device), 0)
+            outputs = network.body(network.inputs(x.to(network.scaler.mean.device), 0))
     except (RuntimeError, TypeError, IndexError, AttributeError) as error:
         raise ValueError(f"{wanted}, but it failed: {error}") from error
     found = getattr(outputs, "shape", ())
-    if tuple(found) != (2, width + network.spreads):
+    if tuple(found[:1]) != (2,) or (width and tuple(found) != (2, width)):
         raise ValueError(f"{wanted}, but for n = 2 it gave {list(found)}.")

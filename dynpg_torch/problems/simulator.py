@@ -16,6 +16,9 @@ class Simulator(Problem, ABC):
     `reset` and `step`. It holds no episode state, and draws all its randomness from `generator`.
     """
 
+    # Sums of a few states and rewards under fixed noise, left by `check_simulator`.
+    _probe: tuple[float, ...] = ()
+
     @abstractmethod
     def reset(self, n: int, generator: torch.Generator) -> Tensor:
         """Initial states [n, ...]."""
@@ -37,3 +40,8 @@ class Simulator(Problem, ABC):
     def sample_states(self, n: int, t: int, generator: torch.Generator) -> Tensor | None:
         """States [n, ...] to train time `t` on, or None to find them by rolling in."""
         return None
+
+    def signature(self) -> dict[str, Any]:
+        """Plain values that tell this problem from others, for checking a checkpoint."""
+        sample = {"sample of states and rewards": list(self._probe)} if self._probe else {}
+        return {**super().signature(), **sample}

@@ -1,0 +1,168 @@
+"""Sampled DynPG and DynAC with a discount alone: stages that look further and further ahead."""
+
+import math
+from itertools import islice
+
+import torch
+
+from dynpg_torch.algorithms.learners.sampled_stages import SURE, Block, SampledStages
+from dynpg_torch.algorithms.settings import Settings
+from dynpg_torch.estimators.rollin import roll_in
+from dynpg_torch.estimators.rollouts import Future
+from dynpg_torch.evaluation.simulated import episode_length
+from dynpg_torch.policies import Stack, make_policy
+from dynpg_torch.policies.stack import frozen_copy
+from dynpg_torch.problems.simulator import Simulator
+from dynpg_torch.runtime.seeds import draw_seed
+
+# The look-ahead stops growing where the discount falls below this.
+_NEGLIGIBLE = 0.01
+_GROWTH = 1.5
+_CRITIC_STAGES = 24
+_SCOUT_EFFORT, _FINAL_EFFORTS = 1 / 32, (1 / 8, 1 / 4, 1 / 2, 1.0, 2.0)
+_SCOUT_BUDGET, _EXTRA_SCOUTS = 0.4, 60
+_CHECK_EVERY, _JUDGED = 4, 512
+_VISITS_A_PATH, _LONGEST_PATH = 32, 256
+
+
+class GrowingStages(SampledStages):
+    """Scouting stages until the look-ahead is long and progress ends, then a few large ones.
+
+    A stage's policy is frozen for several steps of the future, more as the stages go on, so the
+    number of stages grows only with the logarithm of 1 / (1 - discount). DynAC's critic is
+    advanced by as many steps instead.
+
+    Attributes:
+        best: The network that did best at a check.
+        finals: Large stages finished, or -1 while scouting.
+    """
+
+    reads = SampledStages.reads | {"critic", "stages"}
+    remembered = (*SampledStages.remembered, "finals")
+
+    def __init__(self, problem: Simulator, settings: Settings) -> None:
+        super().__init__(problem, settings)
+        self.policy = make_policy(problem, self.live)
+        self.best = frozen_copy(self.live)
+        if self.critic is None:
+            self.stack = make_policy(problem, Stack([frozen_copy(self.live)]))
+        self.depth = episode_length(problem, _NEGLIGIBLE)
+        self.scouts = 1
+        while sum(map(self._hold, range(self.scouts))) < self.depth:
+            self.scouts += 1
+        self.finals = -1
+        if settings.stages:
+            self.scouts = settings.stages - min(len(_FINAL_EFFORTS), settings.stages // 2)
+        self.stages = settings.stages
+
+    @property
+    def fraction(self) -> float:
+        """Scouting counts as the first quarter."""
+        polished = sum(_FINAL_EFFORTS[: max(self.finals, 0)]) / sum(_FINAL_EFFORTS)
+        return 0.25 * min(self.stage / self.scouts, 1) + 0.75 * polished
+
+    def _hold(self, stage: int) -> int:
+        """For how many steps a stage's policy acts in the future of the stages after it."""
+        most = math.ceil(self.depth / (3 if self.critic is None else _CRITIC_STAGES))
+        return min(math.ceil(_GROWTH ** min(stage, 100)), most)
+
+    def _future(self) -> Future:
+        if self.stack is None:
+            return Future((), self.critic if self.stage else None)
+        frozen = self._frozen.networks
+        steps = (frozen[k] for k in reversed(range(self.stage)) for _ in range(self._hold(k)))
+        return Future(list(islice(steps, self.depth)))
+
+    @property
+    def _frozen(self) -> Stack:
+        assert self.stack is not None and isinstance(self.stack.network, Stack)
+        return self.stack.network
+
+    def train_chunk(self, generator: torch.Generator) -> None:
+        """Train one stage."""
+        scouting, future = self.finals < 0, self._future()
+        blocks = self._blocks(self._rows(future), scouting, self.ranks.own(generator))
+        pace = 1 + 1 / (1 + self.stage)
+        samples, _ = self.train_stage(blocks, 0, future, self.live, scouting, pace, generator)
+        self.cost /= len(samples.q)
+        if self.stack is not None:
+            self._frozen.push(self.live)
+        self.stage += 1
+        self.finals += not scouting
+        self.done = self.finals == len(_FINAL_EFFORTS) or self.stage == self.settings.stages
+        if self.critic is not None and not self.done:
+            ahead = Future([self.live] * self._hold(self.stage - 1), future.critic)
+            self.train_critic(blocks, 0, ahead, pace, generator)
+        ripe = self.stage >= self.scouts
+        improving = False
+        if self.done or (scouting and (self.stage - self.scouts) % _CHECK_EVERY == 0):
+            improving = self._check(blocks[0], generator)
+            if scouting and ripe and not (improving and self._may_scout()):
+                left = (self.settings.stages or math.inf) - self.stage
+                self.finals = max(len(_FINAL_EFFORTS) - left, 0)  # type: ignore[assignment]
+
+    def _may_scout(self) -> bool:
+        free = self.settings.stages is None and self.settings.max_env_steps is None
+        return free and self.stage < self.scouts + _EXTRA_SCOUTS
+
+    def _rows(self, future: Future) -> int:
+        scouting = self.finals < 0
+        effort = _SCOUT_EFFORT if scouting else _FINAL_EFFORTS[self.finals]
+        if scouting:
+            # Scouts leave a fixed share of the whole budget to the large stages.
+            reserve = (1 - _SCOUT_BUDGET) * (self.settings.max_env_steps or 0)
+            budget = (self.budget - reserve) / (max(self.scouts - self.stage, 0) + 1)
+        else:
+            budget = 0.9 * self.budget * effort / sum(_FINAL_EFFORTS[self.finals :])
+        depth = min((_GROWTH if scouting else 1.1) * self.cost + 1, 1 + len(future.networks))
+        cost = self.choices(scouting).count * depth
+        extra = 0 if self.given_states else self._path_length() / _VISITS_A_PATH + 1
+        extra += 0 if self.critic is None else self._hold(self.stage)
+        rows = min(
+            max(self.rows * effort, min(self.rows, 1024)),
+            max(2 * self.allowance(effort) / (cost + extra), 256),
+            budget / (cost + extra),
+        )
+        return self.share(max(rows, 2))
+
+    def _path_length(self) -> int:
+        return min(max(self.depth // 4, 8), _LONGEST_PATH)
+
+    def _blocks(self, rows: int, scouting: bool, generator: torch.Generator) -> list[Block]:
+        """States from some times along each of a few paths."""
+        length = self._path_length()
+        visits = min(length, _VISITS_A_PATH, rows)
+        times = set(torch.randperm(length, generator=generator)[:visits].tolist())
+        # Without the wild paths, a poor policy would hide the states that show it is poor.
+        wild = max(0.7**self.stage, 0.05) if scouting and self.discrete else 0.0
+        with self.sampling():
+            if self.given_states:
+                return self.drawn_blocks(rows, 0, generator)
+            paths = roll_in(
+                self.stepper,
+                self.choices(scouting),
+                (lambda t: self.live) if self.stage else None,
+                wild,
+                rows // visits,
+                draw_seed(generator),
+            )
+            states = [state for t, state in enumerate(islice(paths, max(times) + 1)) if t in times]
+        pool = torch.cat(states)[torch.randperm(rows // visits * visits, generator=generator)]
+        return [Block(part, draw_seed(generator)) for part in pool.split(self.block)]
+
+    def _check(self, block: Block, generator: torch.Generator) -> bool:
+        """Compare with the best network so far, from the start and from the stage's states."""
+        self.narrow()
+        affordable = self.budget / (4 * self.depth) * (0.9 if self.done else 0.02)
+        if affordable < 8 * self.ranks.size:
+            return False
+        own, n = self.ranks.own(generator), self.share(min(_JUDGED, affordable))
+        state = torch.cat([self.problem.reset(n, own), block.state[:n]])
+        returns, gain = self.compare(self.live, self.best, state, self.depth, draw_seed(own))
+        if gain >= -SURE:
+            self.best = frozen_copy(self.live)
+        elif self.done:
+            self.live.load_state_dict(self.best.state_dict())
+            return False
+        self.curves["value"] = float(returns[:n].mean())
+        return gain > SURE

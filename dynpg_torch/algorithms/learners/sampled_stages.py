@@ -1,0 +1,249 @@
+"""One stage on a simulator: sample Q once, with the future frozen, and fit the policy to it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dynpg_torch.algorithms.learners.simulated import HIDDEN, SimulatorLearner
+from dynpg_torch.algorithms.settings import Settings
+from dynpg_torch.estimators.choices import Choices, ContinuousChoices, DiscreteChoices
+from dynpg_torch.estimators.critic import Critic, make_critic
+from dynpg_torch.estimators.rollouts import Future, Shortcut, action_values, roll_out
+from dynpg_torch.evaluation.simulated import block_rows, episode_returns
+from dynpg_torch.policies import DiscreteActions, Network, Table
+from dynpg_torch.problems.simulator import Simulator
+from dynpg_torch.problems.stepper import View, outputs_of
+from dynpg_torch.runtime.seeds import draw_seed, seeded
+from dynpg_torch.updates.descent import Descent
+from dynpg_torch.updates.logits import fit_logits
+from dynpg_torch.updates.means import fit_means
+
+# A stage at full effort: its states, the simulator steps that it may spend on each, and its fit.
+_ROWS, _CONTINUOUS_ROWS, _STEPS_A_ROW = 1 << 18, 1 << 15, 48
+_FIT_STEPS, _FIT_BATCH, _RATE = 320, 2048, 0.015
+_SCOUTED_ACTIONS, _FINAL_ACTIONS = 16, 4
+_ROUNDS, _FEWEST_TO_REPEAT = 8, 256
+SURE = 2.0
+
+
+@dataclass(frozen=True)
+class Block:
+    """States [n, ...] that are stepped together, the seed of that step's noise, and a shortcut."""
+
+    state: Tensor
+    seed: int
+    shortcut: Shortcut | None = None
+
+
+@dataclass(frozen=True)
+class Samples:
+    """This rank's states in a stage, their `actions` [K, n, ...] and sampled `q` [K, n]."""
+
+    view: View
+    actions: Tensor
+    q: Tensor
+    whole: bool
+
+
+class SampledStages(SimulatorLearner):
+    """The base of sampled DynPG, DynNPG and DynAC. A chunk is one stage.
+
+    Stages run at an `effort`, the share of a full stage's states: small while scouting for the
+    states that a good policy visits, then 1.
+
+    Attributes:
+        live: The network being trained. Each stage starts from the last one's.
+        cost: Simulator steps a state in the last stage.
+        width: For continuous actions, the size [m] of a move that matters.
+    """
+
+    reads = frozenset({"batch_size", "steps", "lr", "hidden", "activation"})
+    remembered: tuple[str, ...] = ("cost", "width", "reach")
+
+    def __init__(self, problem: Simulator, settings: Settings) -> None:
+        super().__init__(problem, settings)
+        self.live = self.new_network()
+        self.critic: Critic | None = None
+        if settings.algorithm == "DynAC":
+            kind = settings.critic
+            if kind is None:
+                kind = "tabular" if settings.policy == "tabular" else "mlp"
+            self.critic = make_critic(self.stepper.observations, kind, settings.hidden or HIDDEN)
+        elif settings.critic is not None:
+            raise ValueError(f"{settings.algorithm} has no critic: use DynAC, or leave it out.")
+        self.rows = settings.batch_size or (_ROWS if self.discrete else _CONTINUOUS_ROWS)
+        self.cost = 0.0
+        head = self.stepper.head
+        self.widest = torch.ones(head.n)
+        if not isinstance(head, DiscreteActions):
+            self.widest = ((head.high - head.low).flatten() / 4).float().clamp_min(1e-30)
+        self.width, self.reach = self.widest.nan_to_num(posinf=1), torch.zeros(head.n)
+        example = problem.reset(1, seeded(0))
+        self.state_bytes, self.block = example.nbytes, block_rows(example)
+        self.given_states = problem.sample_states(1, 0, seeded(0)) is not None
+
+    def choices(self, scouting: bool, width: Tensor | None = None) -> Choices:
+        """Scouting tries many actions. After it, the policy knows which few are worth trying."""
+        head = self.stepper.head
+        if not isinstance(head, DiscreteActions):
+            width = (self.width if width is None else width).cpu()
+            return ContinuousChoices(head, width, width * (0.5 if scouting else 0.25))
+        every = isinstance(self.live, Table) or head.n <= _FINAL_ACTIONS + 1
+        few = _SCOUTED_ACTIONS if scouting else _FINAL_ACTIONS
+        return DiscreteChoices(head, head.n if every else few)
+
+    def allowance(self, effort: float) -> float:
+        """The simulator steps that a stage may spend. More states are free under a user's count."""
+        return math.inf if self.settings.batch_size else _ROWS * _STEPS_A_ROW * effort
+
+    def drawn_blocks(self, rows: int, t: int, generator: torch.Generator) -> list[Block]:
+        """States from the problem's own `sample_states`."""
+        sizes = [min(self.block, rows - start) for start in range(0, rows, self.block)]
+        draw = self.problem.sample_states
+        return [Block(draw(n, t, generator), draw_seed(generator)) for n in sizes]
+
+    def train_stage(
+        self,
+        blocks: Sequence[Block],
+        t: int,
+        future: Future,
+        guide: nn.Module,
+        scouting: bool,
+        pace: float,
+        generator: torch.Generator,
+    ) -> tuple[Samples, bool]:
+        """Fit `live` to Q in `blocks`, for the actions that `guide` suggests.
+
+        Args:
+            blocks: This rank's states.
+            t: The time step.
+            future: What follows.
+            guide: The best network so far for this time step.
+            scouting: Whether to try many actions.
+            pace: Multiplies the number of gradient steps.
+            generator: The stream that all ranks share.
+
+        Returns:
+            The samples, and whether the action made any difference.
+        """
+        for _ in range(_ROUNDS):
+            choices = self.choices(scouting)
+            samples = self._sample(blocks, t, future, choices, guide, self.ranks.own(generator))
+            x, actions, q = self._pooled(
+                generator, samples.view.x, samples.actions.transpose(0, 1), samples.q.T
+            )
+            actions, q = actions.transpose(0, 1), q.T.contiguous()
+            self.cost = self.ranks.total(self.stepper.steps) / len(x)
+            descent = self._descent(len(x), pace)
+            if isinstance(choices, DiscreteChoices):
+                mattered = fit_logits(self.live, x, actions - choices.head.start, q, descent)
+                self._record(descent, x, mattered)
+                return samples, mattered
+            assert isinstance(self.live, Network)
+            actions = actions.reshape(*q.shape, -1)
+            moved = fit_means(self.live, choices.head, x, actions, q, choices.spread, descent)
+            self._record(descent, x, True)
+            self.reach = self.reach.maximum(actions[0].std(0, correction=0).float())
+            if moved < 1.5 or len(x) < _FEWEST_TO_REPEAT:
+                break
+            # The best actions lie beyond the probes: look again from here, and further.
+            self.width, guide = (2 * self.width).minimum(self.widest), self.live
+            if self.budget < self.cost * len(x) * 2 * (t + 1):
+                break
+        return samples, True
+
+    def narrow(self) -> None:
+        """Shrink `width` towards the spread of the policy's own actions."""
+        self.width = self.reach.clamp(self.width / 3, self.width)
+        self.reach = torch.zeros_like(self.reach)
+
+    def _sample(
+        self,
+        blocks: Sequence[Block],
+        t: int,
+        future: Future,
+        choices: Choices,
+        guide: nn.Module,
+        generator: torch.Generator,
+    ) -> Samples:
+        parts = []
+        with self.sampling():
+            for block in blocks:
+                view = self.stepper.look(block.state, t)
+                actions = choices.candidates(guide, view, generator)
+                q, whole = action_values(
+                    self.stepper,
+                    block.state,
+                    actions,
+                    t,
+                    future,
+                    block.seed,
+                    generator,
+                    block.shortcut,
+                )
+                parts.append((view.x, view.mask, actions, q, whole))
+        x, masks, tried, values, wholes = zip(*parts, strict=True)
+        view = View(torch.cat(x), None if masks[0] is None else torch.cat(masks))
+        return Samples(view, torch.cat(tried, 1), torch.cat(values, 1), all(wholes))
+
+    def _pooled(self, generator: torch.Generator, *columns: Tensor) -> list[Tensor]:
+        """All ranks' rows in one shuffled order. Each rank then makes the same fit."""
+        joined = [self.ranks.gather(column) for column in columns]
+        order = torch.randperm(len(joined[0]), generator=generator)
+        return [column.index_select(0, order) for column in joined]
+
+    def _descent(self, rows: int, pace: float) -> Descent:
+        batch = min(max(rows // 32, 256), _FIT_BATCH)
+        steps = _FIT_STEPS * min(max(rows / self.rows, 1 / 64), 1) ** 0.3 * pace
+        steps = self.settings.at_stage("steps", self.stage) or max(steps, rows / batch)
+        return Descent(math.ceil(steps), batch, self.settings.at_stage("lr", self.stage) or _RATE)
+
+    def _record(self, descent: Descent, x: Tensor, mattered: bool) -> None:
+        self.gradient_steps += descent.taken or mattered
+        outputs = outputs_of(self.live, View(x[:1024], None))
+        self.curves["entropy"] = float(self.stepper.head.entropy(outputs).mean())
+        if descent.taken:
+            self.curves["gradient_norm"] = descent.gradient_norm
+
+    def train_critic(
+        self,
+        blocks: Sequence[Block],
+        t: int,
+        future: Future,
+        pace: float,
+        generator: torch.Generator,
+    ) -> None:
+        """Fit the critic to the returns of `future` from the states in `blocks`."""
+        assert self.critic is not None
+        own, seen, returns = self.ranks.own(generator), [], []
+        with self.sampling():
+            for block in blocks:
+                running = torch.ones(1, len(block.state), dtype=torch.bool)
+                seen.append(self.stepper.look(block.state, t).x)
+                returns.append(
+                    roll_out(self.stepper, block.state[None], running, t, future, own)[0]
+                )
+        x, targets = self._pooled(generator, torch.cat(seen), torch.cat(returns, 1)[0])
+        self.critic.fit(x, targets, self._descent(len(x), pace))
+
+    def compare(
+        self, new: nn.Module, old: nn.Module, state: Tensor, length: int, seed: int
+    ) -> tuple[Tensor, float]:
+        """Run two networks from this rank's states with the same noise.
+
+        Returns:
+            The returns of `new` on all ranks, and its mean gain over `old` in standard errors.
+        """
+        with self.sampling():
+            both = [
+                episode_returns(self.stepper, network, state, length, seed, paired=True)
+                for network in (new, old)
+            ]
+        returns, before = (self.ranks.gather(part) for part in both)
+        std, mean = torch.std_mean(returns - before, correction=0)
+        # A gain that is sure but tiny does not count, or noise-free problems would never stop.
+        noise = float(std / len(returns) ** 0.5 + 1e-3 * returns.mean().abs())
+        return returns, float(mean) / (noise + 1e-300)

@@ -1,0 +1,74 @@
+"""The natural-gradient fit for discrete actions: logits regressed on centred Q."""
+
+import torch
+from torch import Tensor
+
+from dynpg_torch.policies import Network, Table
+from dynpg_torch.updates.descent import Descent, scaled_inputs
+
+# The fit's logits are soft, so that it can weigh actions. The policy's are this much sharper.
+_SHARPNESS = 256.0
+_UNIT_ROWS = 8192
+
+
+def fit_logits(
+    network: Network | Table, x: Tensor, actions: Tensor, q: Tensor, descent: Descent
+) -> bool:
+    """Move the policy towards the best of the actions tried in each state.
+
+    Args:
+        network: The policy's network, changed in place.
+        x: Packed observations [n, ...], shuffled.
+        actions: The indices [K, n] of the actions tried. They may repeat.
+        q: Their sampled values [K, n].
+        descent: The size of a network's fit. A table is solved exactly.
+
+    Returns:
+        Whether the choice of action mattered anywhere.
+    """
+    # Dropping ties scales all of a state's advantages alike, so its best action stays the best.
+    rows = (q.amax(0) > q.amin(0)).nonzero()[:, 0]
+    if len(rows) < (1 if isinstance(network, Table) else 2):
+        return False
+    x, actions, q = x[rows], actions[:, rows], q[:, rows]
+    advantages = q - q.mean(0)
+    advantages /= advantages.abs().mean()
+    if isinstance(network, Table):
+        _fill_table(network, x, actions, advantages)
+    else:
+        _regress(network, x, actions, advantages, descent)
+    return True
+
+
+def _fill_table(table: Table, x: Tensor, actions: Tensor, advantages: Tensor) -> None:
+    states, rows = x.unique(return_inverse=True)
+    means = advantages.new_full((len(states) * table.actions,), float(advantages.min()) - 1)
+    cells = (rows * table.actions + actions).flatten()
+    means.scatter_reduce_(0, cells, advantages.flatten(), "mean", include_self=False)
+    table.logits[states] = _SHARPNESS * means.view(len(states), -1).to(table.logits)
+
+
+def _regress(
+    network: Network, x: Tensor, actions: Tensor, advantages: Tensor, descent: Descent
+) -> None:
+    inputs = scaled_inputs(network, x)
+    actions, advantages = actions.to(inputs.device), advantages.to(inputs.device, torch.float32)
+    with torch.no_grad():
+        logits = network.body(inputs[:_UNIT_ROWS]).T.gather(0, actions[:, :_UNIT_ROWS])
+    # The unit is the sampled difference between the two leading actions: the noise to be beaten.
+    leading = advantages[:, :_UNIT_ROWS].gather(0, logits.topk(2, 0).indices)
+    differences = (leading[0] - leading[1]).abs()
+    unit = float(differences.sum() / differences.count_nonzero().clamp_min(1))
+    targets = advantages * (2 / max(unit, 0.05))
+
+    def loss(outputs: Tensor, rows: slice) -> Tensor:
+        logits = outputs.T.gather(0, actions[:, rows]).float()
+        # Actions near the best count most. Weights ignore the sampled Q, so they add no bias.
+        gaps = logits.detach().amax(0) - logits.detach()
+        weights = gaps.square_().add_(1).rsqrt_()
+        errors = logits - targets[:, rows]
+        errors = errors - (weights * errors.detach()).sum(0) / weights.sum(0)
+        return (weights * errors.square()).mean()
+
+    descent.run(network.body, inputs, loss)
+    network.gain.fill_(_SHARPNESS)

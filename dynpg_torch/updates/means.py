@@ -1,0 +1,111 @@
+"""The fit for continuous actions: a Newton step on Q, regressed into the Gaussian's mean."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from dynpg_torch.policies import GaussianActions, Network
+from dynpg_torch.updates.descent import Descent, scaled_inputs
+
+_TRUST = 4.0
+_FULL_CURVATURE = 16
+_SAMPLE = 16_384
+# The slope lent to a squashed action, as a share of its range, so that it can leave a bound.
+_LEAK = 0.02
+_SATURATED = 4.0
+
+
+def newton_targets(actions: Tensor, q: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
+    """Better actions, from Q at a centre and at pairs of points on either side of it.
+
+    Q's slope is measured in each state, and its curvature is shared by all. The targets are
+    linear in the sampled Q, so a regression on them averages its noise away.
+
+    Args:
+        actions: [1 + 2P, n, m]: the centre, P probes, then their mirror images.
+        q: Their sampled values [1 + 2P, n].
+        spread: The probes' length along each axis [m].
+
+    Returns:
+        The targets [n, m], and a matrix [m, m] that whitens an error by what it costs.
+    """
+    actions, size = actions.double(), actions.shape[2]
+    probes = (actions[1:].chunk(2)[0] - actions[0]) / spread
+    forth, back = q[1:].chunk(2)
+    slopes = ((forth - back)[..., None] * probes).sum(0) * (size / len(probes) / 2)
+    falls = (2 * q[0] - forth - back)[:, : 4 * _SAMPLE].flatten()
+    curvature = _curvature(probes[:, : 4 * _SAMPLE].flatten(0, 1), falls)
+    bends, axes = torch.linalg.eigh(curvature)
+    slopes = slopes @ axes
+    # Where Q is flat, convex or noisy, the step is held to a few probe lengths.
+    steepness = slopes.square().mean(0).sqrt()
+    bends = bends.maximum(steepness / _TRUST).clamp_min(1e-3 * float(steepness.max()) + 1e-300)
+    targets = actions[0] + (slopes / bends) @ axes.T * spread
+    return targets, axes * (bends / bends.mean()).sqrt() / spread[:, None]
+
+
+def _curvature(probes: Tensor, falls: Tensor) -> Tensor:
+    """The symmetric C [m, m] for which v'Cv best fits `falls` [r] at `probes` v [r, m]."""
+    size = probes.shape[1]
+    i, j = torch.triu_indices(size, size) if size <= _FULL_CURVATURE else [torch.arange(size)] * 2
+    terms = probes[:, i] * probes[:, j]
+    upper = probes.new_zeros(size, size)
+    upper[i, j] = torch.linalg.pinv(terms.T @ terms, hermitian=True) @ (terms.T @ falls)
+    return (upper + upper.T) / 2
+
+
+def fit_means(
+    network: Network,
+    head: GaussianActions,
+    x: Tensor,
+    actions: Tensor,
+    q: Tensor,
+    spread: Tensor,
+    descent: Descent,
+) -> float:
+    """Regress the policy's actions on `newton_targets`, for shuffled observations `x`.
+
+    Returns:
+        How far the actions moved from the centres, in probe lengths (root mean square).
+    """
+    inputs = scaled_inputs(network, x)
+    targets, whiten = (part.to(inputs.device) for part in newton_targets(actions, q, spread))
+    head, spread = head.to(inputs.device), spread.to(inputs.device)
+    _scale_outputs(network, head, targets[:_SAMPLE], spread)
+    shift, gain = network.shift.float(), network.gain.float()
+    low, high = head.low.flatten(), head.high.flatten()
+    both, bounded = (high - low).isfinite(), low.isfinite() | high.isfinite()
+    leak = (_LEAK * (high - low).where(both, 1) * bounded).float()
+    reach = (2 * gain).clamp_min(2 * _SATURATED).where(~both, _SATURATED)
+    least, most = (-reach).where(low.isfinite(), -math.inf), reach.where(high.isfinite(), math.inf)
+    targets, whiten, squashed = targets.float(), whiten.float(), bool(bounded.any())
+    hold = (leak * whiten.norm(dim=1)).square() / _LEAK
+
+    def loss(outputs: Tensor, rows: slice) -> Tensor:
+        raw = outputs * gain + shift
+        if not squashed:
+            return ((raw - targets[rows]) @ whiten).square().mean()
+        taken = head.to_space(raw).flatten(1).float() + leak * (raw - raw.detach())
+        beyond = raw - raw.detach().clamp(least, most)
+        return (((taken - targets[rows]) @ whiten).square() + hold * beyond.square()).mean()
+
+    descent.run(network.body, inputs, loss)
+    with torch.no_grad():
+        taken = head.to_space(network.body(inputs[:_SAMPLE]) * gain + shift).flatten(1)
+    moves = (taken - actions[0, :_SAMPLE].to(taken)) / spread
+    return float(moves.square().mean().sqrt())
+
+
+@torch.no_grad()
+def _scale_outputs(
+    network: Network, head: GaussianActions, targets: Tensor, spread: Tensor
+) -> None:
+    low, high = head.low.flatten(), head.high.flatten()
+    raw = head.to_raw(targets.clamp(low + spread / 4, high - spread / 4))
+    std, mean = torch.std_mean(raw, 0, correction=0)
+    raw_spread = spread / ((high - low) / 2).where((high - low).isfinite(), 1)
+    network.shift.copy_(mean)
+    network.gain.copy_(std.maximum(raw_spread / 10))
+    assert network.log_std is not None
+    network.log_std.copy_((raw_spread / 10).log())
