@@ -17,6 +17,8 @@ _HOMES = {
     "Finding": "analyticity",
     "estimate_stay_probability": "staying",
     "StayProbability": "staying",
+    "softmax_domination": "softmax",
+    "SoftmaxDomination": "softmax",
 }
 __all__ = list(_HOMES)
 
