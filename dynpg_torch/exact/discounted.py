@@ -9,53 +9,58 @@ where those stall, to a linear solve.
 import numpy as np
 from numpy import ndarray as Array
 
-from dynpg_torch.exact.bellman import back_up, expectation, greedy_bound, residual_range
+from dynpg_torch.exact.bellman import expectation, greedy_bound, residual_range, rounding
 from dynpg_torch.exact.chains import chain_of, solve_chain
 from dynpg_torch.kernels.sparse import sweep
 from dynpg_torch.problems.dynamics import SparseTransitions
 from dynpg_torch.problems.tabular import TabularMDP
 
-_PLAIN_SWEEPS = 30
-_SEIDEL_SWEEPS = 3
-_SEIDEL_ROUNDS = 60
+_PLAIN_SWEEPS = 40
+_SEIDEL_SWEEPS = 400
 _SMALL = 200  # states; a linear solve is then cheaper than any number of sweeps
 
 
-def optimal_values(mdp: TabularMDP, tol: float) -> tuple[Array, Array, Array, float]:
-    """Optimal Q [S, A], values [S] and actions [S], and a bound on the error of each."""
+def optimal_values(mdp: TabularMDP, tol: float) -> tuple[Array, Array, float]:
+    """Optimal values [S] and actions [S], and a bound on the error of each."""
     model, discount = mdp.at(0), mdp.discount
     transitions, scale = model.transitions, discount / (1 - discount)
     # The first backup, from zero, needs no transitions.
-    values, q = np.zeros(mdp.states), model.rewards.copy()
-    actions = q.argmax(1)
-    best = expectation(actions, q)
-    seidel = _SEIDEL_ROUNDS if isinstance(transitions, SparseTransitions) else 0
-    mixing, solved, gained = True, False, np.inf
+    values, ceiling = np.zeros(mdp.states), model.rewards.copy()
+    actions = ceiling.argmax(1)
+    best = expectation(actions, ceiling)
+    mixing = mdp.states > _SMALL
+    seidel = mixing and isinstance(transitions, SparseTransitions)
+    solved, gained, switched = False, np.inf, 1.0
 
     while True:
         bound, floor = greedy_bound(mdp, values, best, best)
         if bound <= max(tol, 2 * floor) or (solved and gained <= floor):
             break
-        if mdp.states > _SMALL and mixing:
-            enough = max(tol, floor) / 4 if bound < 1e5 * tol else bound / 300
-            values, mixing = _plain_sweeps(mdp, actions, best, enough / scale)
-            if not mixing and seidel:
-                values = _pessimistic(mdp, values, q)
-        elif mdp.states > _SMALL and seidel:
-            values, seidel = _seidel_sweeps(mdp, actions, best), seidel - 1
+        needed, before, held = max(tol, floor) / scale, values, actions
+        if mixing:
+            # A policy that is still changing is not worth evaluating well.
+            enough = max(needed, bound / scale * switched / 20)
+            values, mixing = _plain_sweeps(mdp, actions, best, enough)
+        elif seidel:
+            # From below the optimum, good news spreads in a single sweep.
+            low, _ = residual_range(best - values, transitions.leaks)
+            values, seidel = _seidel_sweeps(mdp, best + scale * low, needed / 2), False
         else:
-            rewards, before = expectation(actions, model.rewards), values
+            rewards = expectation(actions, model.rewards)
             values = solve_chain(chain_of(mdp, actions), discount, rewards)
             # Policy iteration ends when rounding alone decides between actions.
             gained, solved = float((values - before).max()) if solved else np.inf, True
-        _, best, actions = back_up(mdp, values, 0, q)
+        # No Q rose by more than the values did, which rules out most actions unseen.
+        rise = discount * residual_range(values - before, transitions.leaks)[1]
+        rise += rounding(transitions.widest, before) + rounding(transitions.widest, values)
+        best, actions = transitions.improve(model.rewards, discount, values, ceiling, rise, held)
+        switched = np.count_nonzero(actions != held) / mdp.states
 
-    # The optimum lies between best + scale * low and best + scale * high.
-    shift = scale * sum(residual_range(best - values, transitions.leaks)) / 2
+    # The optimum lies between best + scale * low and best + scale * high. Where episodes end,
+    # that range holds 0, and staying there keeps the value of a final state exact.
     if not transitions.leaks:
-        q += shift
-        best += shift
-    return q, best, actions, bound
+        best += scale * sum(residual_range(best - values, False)) / 2
+    return best, actions, bound
 
 
 def _plain_sweeps(
@@ -76,15 +81,16 @@ def _plain_sweeps(
     return values, True
 
 
-def _pessimistic(mdp: TabularMDP, values: Array, q: Array) -> Array:
-    """Values shifted to lie below the optimum. Gauss-Seidel spreads good news fastest."""
-    _, best, _ = back_up(mdp, values, 0, q)
-    low, _ = residual_range(best - values, mdp.at(0).transitions.leaks)
-    return values + low / (1 - mdp.discount)
-
-
-def _seidel_sweeps(mdp: TabularMDP, actions: Array, values: Array) -> Array:
+def _seidel_sweeps(mdp: TabularMDP, values: Array, enough: float) -> Array:
+    """Sweep in place until no value moves by more than `enough`, or patience runs out."""
     model = mdp.at(0)
-    for _ in range(_SEIDEL_SWEEPS):
-        sweep(*model.transitions.listed.csr, model.rewards, mdp.discount, values)
+    arguments = (*model.transitions.listed.csr, model.rewards, mdp.discount, values)
+    moved, upward = [0.0, 0.0], False
+    for count in range(_SEIDEL_SWEEPS):
+        # Keep to a direction that does much more than the other, but try both now and then.
+        if count % 8 < 2 or moved[upward] < 3 * moved[not upward]:
+            upward = not upward
+        moved[upward], largest = sweep(*arguments, upward)
+        if largest <= enough:
+            break
     return values

@@ -1,13 +1,14 @@
 """Optimal values and policies, with a bound on their error."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy import ndarray as Array
 from torch import Tensor
 
-from dynpg_torch.exact.bellman import back_up, rounding
+from dynpg_torch.exact.bellman import back_up, q_values, rounding
 from dynpg_torch.exact.discounted import optimal_values
 from dynpg_torch.policies import Policy, Table, TableStack, make_policy
 from dynpg_torch.policies.tables import NEVER
@@ -20,7 +21,6 @@ class Solution:
 
     Attributes:
         values: Optimal values [S] at time 0, float64.
-        q_values: Optimal Q [S, A] at time 0, -inf for illegal actions.
         policy: A deterministic optimal policy.
         error_bound: No value or Q is further than this from the truth, and the policy loses no
             more than this from any state.
@@ -28,25 +28,30 @@ class Solution:
     """
 
     values: Array
-    q_values: Array
     policy: Policy
     error_bound: float
     value: float
+    _mdp: TabularMDP = field(repr=False)
+    _next_values: Array = field(repr=False)
+
+    @cached_property
+    def q_values(self) -> Array:
+        """Optimal Q [S, A] at time 0, -inf for illegal actions."""
+        return q_values(self._mdp, self._next_values)
 
 
-def backward_induction(mdp: TabularMDP, stack: TableStack | None = None) -> tuple[Array, float]:
-    """Optimal Q [S, A] at time 0 of a finite-horizon problem, and its rounding error.
-
-    Each step's best actions are pushed on `stack`, if one is given.
-    """
-    assert mdp.horizon is not None
+def backward_induction(mdp: TabularMDP) -> Solution:
+    """Solve a problem with a horizon, exactly but for rounding."""
+    if mdp.horizon is None:
+        raise ValueError("Backward induction needs a horizon. Use dp.solve.")
+    stack = TableStack(mdp.states, mdp.actions, mdp.horizon, greedy=True)
     values, q, error = mdp.terminal_rewards, np.empty((mdp.states, mdp.actions)), 0.0
     for t in reversed(range(mdp.horizon)):
-        _, values, actions = back_up(mdp, values, t, q)
+        later = values
+        _, values, actions = back_up(mdp, later, t, q)
         error = mdp.discount * error + rounding(mdp.at(t).transitions.widest, values)
-        if stack is not None:
-            stack.push(actions[None])
-    return q, error
+        stack.push(actions[None])
+    return Solution(values, make_policy(mdp, stack), error, float(mdp.initial @ values), mdp, later)
 
 
 def solve(mdp: TabularMDP, tol: float = 1e-8) -> Solution:
@@ -62,16 +67,14 @@ def solve(mdp: TabularMDP, tol: float = 1e-8) -> Solution:
         )
     if not tol > 0:
         raise ValueError(f"tol is {tol!r}; give a number above 0.")
-    network: Table | TableStack
-    if mdp.horizon is None:
-        q, values, actions, error = optimal_values(mdp, tol)
-        network = Table(mdp.states, mdp.actions).requires_grad_(False)
-        make_greedy(network.logits, actions)
-    else:
-        network = TableStack(mdp.states, mdp.actions, mdp.horizon, greedy=True)
-        q, error = backward_induction(mdp, network)
-        values = q.max(1)
-    return Solution(values, q, make_policy(mdp, network), error, float(mdp.initial @ values))
+    if mdp.horizon is not None:
+        return backward_induction(mdp)
+    values, actions, error = optimal_values(mdp, tol)
+    table = Table(mdp.states, mdp.actions).requires_grad_(False)
+    make_greedy(table.logits, actions)
+    return Solution(
+        values, make_policy(mdp, table), error, float(mdp.initial @ values), mdp, values
+    )
 
 
 def make_greedy(logits: Tensor, actions: Array) -> None:

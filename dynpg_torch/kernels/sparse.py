@@ -61,12 +61,19 @@ def step_chain(
 
 @kernel
 def sweep(
-    starts: Array, columns: Array, weights: Array, rewards: Array, discount: float, values: Array
-) -> None:
-    """One Gauss-Seidel pass up the states and one down, in place. `rewards` is [S, A]."""
+    starts: Array,
+    columns: Array,
+    weights: Array,
+    rewards: Array,
+    discount: float,
+    values: Array,
+    upward: bool,
+) -> tuple[float, float]:
+    """One Gauss-Seidel pass over `values` [S], in place; returns the total and largest change."""
     states, actions = rewards.shape
-    for i in range(2 * states):
-        s = np.uint64(i if i < states else 2 * states - 1 - i)
+    moved, largest = 0.0, 0.0
+    for i in range(states):
+        s = np.uint64(i if upward else states - 1 - i)
         top = -np.inf
         for a in range(actions):
             row = s * np.uint64(actions) + np.uint64(a)
@@ -79,7 +86,19 @@ def sweep(
             total = rewards[s, a] + discount * total
             # Solving for the self-loop settles an absorbing state in one visit.
             top = max(top, total / (1.0 - discount * stay) if stay else total)
+        moved += abs(top - values[s])
+        largest = max(largest, abs(top - values[s]))
         values[s] = top
+    return moved, largest
+
+
+@kernel
+def starts_of_rows(starts: Array, rows: Array) -> Array:
+    """The `starts` [n + 1] of the matrix made of the rows `rows` [n]."""
+    new_starts = np.zeros(len(rows) + 1, starts.dtype)
+    for i in range(len(rows)):
+        new_starts[i + 1] = new_starts[i] + starts[rows[i] + 1] - starts[rows[i]]
+    return new_starts
 
 
 @kernel

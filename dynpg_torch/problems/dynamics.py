@@ -92,6 +92,18 @@ class SparseTransitions:
         spread(loops.back_up, self.states, self.size + q.size, *arguments)
         return best, choice
 
+    def improve(
+        self,
+        rewards: Array,
+        discount: float,
+        values: Array,
+        ceiling: Array,
+        rise: float,
+        held: Array,
+    ) -> tuple[Array, Array]:
+        """`back_up`'s result. Short rows stream from memory faster than they can be skipped."""
+        return self.back_up(rewards, discount, values, ceiling)
+
     def step_chain(self, rewards: Array, discount: float, values: Array) -> Array:
         """`rewards + discount * P @ values` [S], when there is one row a state."""
         out = np.empty(self.states)
@@ -100,8 +112,7 @@ class SparseTransitions:
 
     def take(self, rows: Array) -> "SparseTransitions":
         """The chain [S, S] made of one row a state."""
-        starts = np.zeros(len(rows) + 1, self.starts.dtype)
-        np.cumsum(self.starts[rows + 1] - self.starts[rows], out=starts[1:])
+        starts = loops.starts_of_rows(self.starts, rows)
         successors, weights = np.empty(starts[-1], starts.dtype), np.empty(starts[-1])
         new = (_unsigned(starts), _unsigned(successors), weights)
         spread(loops.copy_rows, len(rows), len(weights), *self.csr, rows, *new)
@@ -140,6 +151,28 @@ class DenseTransitions:
         """Fill `q` [S, A] from next values [S]; return its row maxima and their actions."""
         q[:] = rewards + discount * (self.matrix @ values).reshape(q.shape)
         return q.max(1), q.argmax(1)
+
+    def improve(
+        self,
+        rewards: Array,
+        discount: float,
+        values: Array,
+        ceiling: Array,
+        rise: float,
+        held: Array,
+    ) -> tuple[Array, Array]:
+        """`back_up`'s result, from actions `held` [S] and a bound `ceiling + rise` [S, A] on Q.
+
+        Actions that cannot beat the held one are skipped. `ceiling` becomes the new bound.
+        """
+        ceiling += rise
+        flat, rows = ceiling.ravel(), np.arange(self.states) * ceiling.shape[1] + held
+        flat[rows] = self.take(rows).step_chain(rewards.ravel()[rows], discount, values)
+        rows = np.flatnonzero(ceiling > flat[rows, None])
+        if 4 * len(rows) > len(flat):
+            return self.back_up(rewards, discount, values, ceiling)
+        flat[rows] = self.take(rows).step_chain(rewards.ravel()[rows], discount, values)
+        return ceiling.max(1), ceiling.argmax(1)
 
     def step_chain(self, rewards: Array, discount: float, values: Array) -> Array:
         """`rewards + discount * P @ values` [S], when there is one row a state."""
