@@ -1,11 +1,12 @@
 """The one training loop."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -94,6 +95,19 @@ class Algorithm(LightningModule):
     def policy(self) -> Policy:
         """The policy trained so far."""
         return self.learner.policy
+
+    @property
+    def policies(self) -> Sequence[Policy]:
+        """With `runs`, each run's policy. The first has the weights of `policy`."""
+        return getattr(self.learner, "policies", [self.policy])
+
+    @property
+    def run_curves(self) -> dict[str, np.ndarray]:
+        """Each curve as an array [runs, points]. Without `runs` there is one row."""
+        if hasattr(self.learner, "run_curves"):
+            return self.learner.run_curves
+        names = {name: None for row in self.history for name in row}
+        return {name: np.array([[row.get(name, np.nan) for row in self.history]]) for name in names}
 
     @property
     def stack(self) -> Policy | None:
@@ -254,7 +268,17 @@ class Algorithm(LightningModule):
         if record is not None:
             self.learner.restore(record["learner"])
             self.history = list(record["history"])
+            old, new = record["max_env_steps"], self.settings.max_env_steps
+            if self.done and self.env_steps and old and (new is None or new > old):
+                self.learner.extend()
         return keys
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        """Take up the run in a checkpoint, given as a path or as its contents."""
+        if not isinstance(checkpoint, dict):
+            checkpoint = checkpoints.read_checkpoint(checkpoint)
+        self.on_load_checkpoint(checkpoint)
+        self.load_state_dict(checkpoint["state_dict"])
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -272,8 +296,7 @@ class Algorithm(LightningModule):
             raise ValueError(f"A checkpoint holds no code or model: pass {', '.join(missing)}.")
         arguments.pop("weights_only", None)
         model = cls(**{**checkpoint["hyper_parameters"], **arguments})
-        model.on_load_checkpoint(checkpoint)
-        model.load_state_dict(checkpoint["state_dict"])
+        model.load_checkpoint(checkpoint)
         return model if map_location is None else model.to(map_location)
 
 

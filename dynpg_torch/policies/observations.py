@@ -21,7 +21,7 @@ def describe_space(space: Any) -> Spec:
         n, start = space.nvec.ravel().tolist(), space.start.ravel().tolist()
         return {"kind": "discrete", "shape": list(space.shape), "n": n, "start": start}
     if kinds & {"Box", "MultiBinary"}:
-        return {"kind": "box", "shape": [int(size) for size in space.shape]}
+        return {"kind": "box", "shape": [*map(int, space.shape)], "dtype": space.dtype.name}
     if kinds & {"Tuple", "Dict"}:
         keys = list(space.spaces) if "Dict" in kinds else list(range(len(space.spaces)))
         return {"kind": "group", "keys": keys, "parts": [describe_space(space[k]) for k in keys]}

@@ -92,9 +92,8 @@ class TableStack(Part, _Rows):
         if self.growing:
             self._resize(filled)
         first = self.horizon - filled
-        self.tables[first : first + len(tables)] = tables[::-1].reshape(
-            len(tables), self.states, -1
-        )
+        rows = torch.from_numpy(tables[::-1].reshape(len(tables) * self.states, -1).copy())
+        self.weight.detach().narrow(0, first * self.states, len(rows)).copy_(rows)
         self.filled.fill_(filled)
 
     def _resize(self, steps: int) -> None:

@@ -74,6 +74,13 @@ class Learner(nn.Module):
         """The current stage's loss to minimise, and its parameters, for diagnostics."""
         return None
 
+    def extend(self) -> None:
+        """Take up a finished run again, now that `max_env_steps` has been raised."""
+        raise ValueError(
+            "This run has finished, having planned its stages for its own max_env_steps. Start a "
+            "new run with the larger budget."
+        )
+
     def close(self) -> None:
         """Release environments when a fit ends. Training may go on later."""
 
