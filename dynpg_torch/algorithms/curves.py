@@ -23,7 +23,9 @@ class Curves(Metric):
         """Add one reading of each scalar. Between resets the names must stay the same."""
         self.names = list(scalars)
         row = [[float(value) for value in scalars.values()]]
-        self.rows.append(torch.tensor(row, dtype=torch.float64, device=self.device))
+        # Only a reduction over ranks needs the device.
+        device = self.device if self.distributed_available_fn() else "cpu"
+        self.rows.append(torch.tensor(row, dtype=torch.float64, device=device))
 
     def compute(self) -> dict[str, Tensor]:
         """Each scalar's mean."""

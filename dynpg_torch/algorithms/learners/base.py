@@ -109,7 +109,9 @@ class Learner(nn.Module):
                 setattr(self, name, _restored(stored))
 
     def _apply(self, fn: Any, recurse: bool = True) -> "Learner":
-        return super()._apply(fn, recurse) if self.follows_trainer else self
+        # A plain Trainer picks Apple's MPS where it can, which has no float64.
+        follows = self.follows_trainer and fn(torch.empty(0)).device.type != "mps"
+        return super()._apply(fn, recurse) if follows else self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
