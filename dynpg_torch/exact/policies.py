@@ -30,7 +30,7 @@ def policy_table(mdp: TabularMDP, policy: Policy, t: int = 0, deterministic: boo
     return logits.numpy().argmax(1) if deterministic else logits.softmax(1).numpy()
 
 
-def _tables(mdp: TabularMDP, policy: Any, deterministic: bool) -> Callable[[int], Array]:
+def tables_over_time(mdp: TabularMDP, policy: Any, deterministic: bool) -> Callable[[int], Array]:
     """The policy's table as a function of time, checked against the model."""
     if isinstance(policy, Policy):
         head = policy.actions
@@ -77,7 +77,7 @@ def _legal_means(mdp: TabularMDP, table: Array, q: Array) -> Array:
 
 def policy_values(mdp: TabularMDP, policy: Any, deterministic: bool = False) -> Array:
     """The values [S] at time 0 of a `Policy`, or of a table with or without a time axis."""
-    table = _tables(mdp, policy, deterministic)
+    table = tables_over_time(mdp, policy, deterministic)
     if mdp.horizon is None:
         rewards = _legal_means(mdp, table(0), mdp.at(0).rewards)
         return solve_chain(chain_of(mdp, table(0)), mdp.discount, rewards)
@@ -96,7 +96,7 @@ def occupancy(
         [H, S] with a horizon, where row t is discount^t P(state at t); otherwise their sum over
         all t, [S]. Neither is normalised.
     """
-    table = _tables(mdp, policy, deterministic)
+    table = tables_over_time(mdp, policy, deterministic)
     start = mdp.initial if initial is None else mdp.distribution(initial, "initial")
     if mdp.horizon is None:
         return solve_chain(chain_of(mdp, table(0)), mdp.discount, start, transposed=True)
