@@ -67,7 +67,9 @@ def _completed(problem: Problem, settings: Settings) -> Settings:
     policy = settings.policy
     if policy is None:
         policy = "tabular" if listable and not shaped else "mlp"
-    gradient = settings.gradient or ("exact" if model else "sampled")
+    gradient = settings.gradient or ("exact" if model and not settings.runs else "sampled")
+    if settings.runs and gradient == "exact":
+        raise ValueError('With exact gradients all runs would be the same: use gradient="sampled".')
     return replace(settings, policy=policy, gradient=gradient)
 
 
@@ -93,7 +95,11 @@ def _exact_one_stage(settings: Settings) -> str:
 
 
 def _sampled_table(problem: TabularMDP, settings: Settings) -> str:
-    raise ValueError("not built yet: sampled tables")
+    if settings.algorithm == "HPMD":
+        return "sampled_mirror.SampledMirror"
+    if settings.paper or settings.options() - {"epsilon", "stages", "runs"}:
+        return "stochastic_tables.StochasticTables"
+    return "replayed_tables.ReplayedTables"
 
 
 def _simulated(problem: Simulator, settings: Settings) -> str:

@@ -78,8 +78,9 @@ def solve_regularised(mdp: TabularMDP, entropy: float) -> Solution:
     network = Table(mdp.states, mdp.actions, mdp.horizon).requires_grad_(False)
     logits = torch.from_numpy((q - values[..., None]) / entropy).clamp_min(NEVER)
     network.logits.copy_(logits.view_as(network.logits))
-    policy = make_policy(mdp, network)
-    return Solution(values[0], q[0], policy, error, float(mdp.initial @ values[0]))
+    later = mdp.terminal_rewards if mdp.horizon == 1 else values[min(1, len(values) - 1)]
+    value = float(mdp.initial @ values[0])
+    return Solution(values[0], make_policy(mdp, network), error, value, mdp, later)
 
 
 def _soft_policy_iteration(mdp: TabularMDP, entropy: float) -> tuple[Array, float]:

@@ -15,7 +15,6 @@ from dynpg_torch.updates.soap import Soap
 
 _LARGEST_LOG = 690.0  # exp of it is finite in float64
 _FIT_ROWS = 1024
-_FIT_RATE = 0.02
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,12 @@ def mirror_loss(policy: Policy, batch: Batch, target: Tensor) -> Tensor:
 
 
 def mirror_fit(
-    policy: Policy, batch: Batch, target: Tensor, steps: int, generator: torch.Generator
+    policy: Policy,
+    batch: Batch,
+    target: Tensor,
+    steps: int,
+    generator: torch.Generator,
+    rate: float = 0.05,
 ) -> None:
     """Lower `mirror_loss` for `steps` steps. A long batch's rows are drawn by their weights."""
     optimiser, part, wanted = Soap(trainable(policy)), batch, target
@@ -107,4 +111,4 @@ def mirror_fit(
             loss = mirror_loss(policy, part, wanted)
             require_finite(loss)
             gradients = torch.autograd.grad(loss, optimiser.parameters, materialize_grads=True)
-        optimiser.step(gradients, _FIT_RATE * min((step + 1) / 4, 1 - step / steps))
+        optimiser.step(gradients, rate * min((step + 1) / 4, 1 - step / steps))

@@ -16,7 +16,7 @@ from dynpg_torch.exact.solver import make_greedy
 from dynpg_torch.policies import Stack, Table, TableStack, make_network, make_policy
 from dynpg_torch.policies.stack import frozen_copy
 from dynpg_torch.problems.tabular import TabularMDP
-from dynpg_torch.theory import reward_bound
+from dynpg_torch.theory import error_terms, reward_bound
 from dynpg_torch.updates.batch import Batch, objective
 
 _POINTS = 25  # on the curves of a run whose stages are cheap
@@ -59,6 +59,7 @@ class ExactStages(Learner):
         self.values, self.regret = problem.terminal_rewards, 0.0
         self.q = np.empty((problem.states, problem.actions))
         self.curves: dict[str, float] = {}
+        self._newest: tuple[int, float, Array, Array] | None = None
 
     def _empty_stack(self, network: nn.Module) -> Stack | TableStack | None:
         mdp = self.problem
@@ -91,7 +92,7 @@ class ExactStages(Learner):
 
     def advance(self, generator: torch.Generator) -> None:
         """Train some stages, or a part of one."""
-        mdp, trained = self.problem, []
+        mdp, trained, self._newest = self.problem, [], None
         stage, values, bound = self.stage, self.values, self.error_bound
         for _ in range(self.stages_per_chunk()):
             _, best, choice = exact.back_up(mdp, values, self.t, self.q)
@@ -99,6 +100,7 @@ class ExactStages(Learner):
             if table is None:
                 break
             achieved = best if table is choice else exact.expectation(table, self.q)
+            self._newest = (self.stage, self.regret, values, achieved)
             bound, converged = self._certify(values, best, achieved)
             if isinstance(self.frozen, TableStack):
                 trained.append(table if self.greedy else self.live.network.logits.numpy().copy())
@@ -178,6 +180,9 @@ class ExactStages(Learner):
             curves["value"] = self._stationary_value()
         if self.error_bound is not None:
             curves["error_bound"] = self.error_bound
+        if self._newest and mdp.horizon is None:
+            terms = vars(error_terms(mdp, *self._newest))
+            curves.update({f"error/{name}": term for name, term in terms.items()})
         if self._optimum is not None:
             curves["gap"] = abs(self._optimum - curves["value"])
         elif self.error_bound is not None:

@@ -19,6 +19,7 @@ from dynpg_torch.updates.mirror import mirror_fit, mirror_step
 from dynpg_torch.updates.natural import SAFE_KL, natural_step
 
 _FIT_STEPS = 40
+_FIT_RATE = 0.03
 _PATIENCE = 12  # steps without a clearly better policy, or half of the run if that is more
 _SHARPNESS = 1024.0
 _LEVEL = 2e-3  # how near its limit HPMD's network must be for it to stop
@@ -31,17 +32,23 @@ class MirrorNetwork(MirrorSteps):
 
     Attributes:
         record: The best network's score, the step of the last clear gain, and its weights.
+        held: Q [T, S, A], once the likeliest actions are optimal. HPMD levels ties on it, as the
+            fit's own errors would break them in any later Q.
+        rate: The fit's step size. It falls when only the fit's own noise is left.
     """
 
     reads = MirrorSteps.reads | {"hidden", "activation"}
-    remembered = ("record",)
+    remembered = ("record", "held", "rate")
 
     def __init__(self, problem: TabularMDP, settings: Settings) -> None:
         super().__init__(problem, settings)
         self.natural = update_of(settings) == "natural"
-        self.default_epsilon(1e-4 * min(1.0, self.reward))
+        self.tolerance = settings.epsilon or 1e-4 * min(1.0, self.reward)
+        self.default_epsilon(self.tolerance)
         # These end on a stochastic policy by design; the others are judged by their best actions.
         self.soft = bool(self.entropy or self.homotopy.tau)
+        self.held: Array | None = None
+        self.rate = _FIT_RATE
         self.pace = 0.1 + 10 * self.pace
         self.record: dict[str, Any] = {"score": math.inf, "step": 0, "weights": None}
 
@@ -64,13 +71,14 @@ class MirrorNetwork(MirrorSteps):
             return
         logits = all_logits(self.problem, policy).flatten(0, 1).to(batch.q.device)
         margin = 0.0 if self.entropy else self._margin(now)
-        target = mirror_step(logits, batch.q, self.divergence, *self.weights(), margin)
-        mirror_fit(policy, batch, target, _FIT_STEPS, generator)
+        q = batch.q if self.held is None else torch.from_numpy(self.held[0]).to(batch.q)
+        target = mirror_step(logits, q, self.divergence, *self.weights(), margin)
+        mirror_fit(policy, batch, target, _FIT_STEPS, generator, self.rate)
 
     def _margin(self, now: Assessment) -> float:
         """Q's differences below this are not worth a network's capacity."""
         ties = float(theory.tie_tolerance(self.problem, now.best).max())
-        return max(ties, self.epsilon / (4 * theory.effective_horizon(self.problem)))
+        return max(ties, self.tolerance / (4 * theory.effective_horizon(self.problem)))
 
     def _greedy(self) -> Assessment:
         p = self.now.probabilities
@@ -80,19 +88,24 @@ class MirrorNetwork(MirrorSteps):
         """Keep the network if it is the best so far, and say whether to stop."""
         judged = self.now if self.entropy else self._greedy()
         loss, record = self.loss(judged), self.record
+        if self.homotopy.tau and loss <= self.tolerance and self.held is None:
+            self.held = judged.q
         level = self._unevenness(judged) if self.homotopy.tau else 0.0
-        score = max(loss, self.epsilon) * (1 + level)
+        score = loss / self.tolerance if loss > self.tolerance else level
         if score < 0.98 * record["score"]:
             record["step"] = self.step
+        elif self.entropy or self.held is not None:
+            self.rate /= 2
         if score <= record["score"]:
             record.update(score=score, weights=copy.deepcopy(self.policy.network.state_dict()))
-        if loss <= self.epsilon and level <= _LEVEL:
+        if self.epsilon and loss <= self.epsilon and level <= _LEVEL:
             return True
         patience = max(_PATIENCE, self.step // 2)
         return self.limit == math.inf and self.step - record["step"] >= patience
 
     def _unevenness(self, judged: Assessment) -> float:
-        tied: Array = judged.q >= judged.best[..., None] - self._margin(judged)
+        q = judged.q if self.held is None else self.held
+        tied = q >= q.max(-1, keepdims=True) - self._margin(judged)
         return float(np.abs(self.now.probabilities - tied / tied.sum(-1, keepdims=True)).max())
 
     def _finish(self) -> None:
