@@ -1,5 +1,6 @@
 """A finite MDP with a known model."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,11 +12,14 @@ from numpy import ndarray as Array
 from torch import Tensor
 
 from dynpg_torch.kernels.sparse import draw_entries
+from dynpg_torch.problems.archives import read_npz, write_npz
 from dynpg_torch.problems.assembly import SUM_TOLERANCE, Names
 from dynpg_torch.problems.dynamics import Dynamics, checksum
 from dynpg_torch.problems.layouts import per_move, plain
+from dynpg_torch.problems.listing import Table, split_by_time
 from dynpg_torch.problems.models import Model, Outcomes, model_from_arrays, model_from_outcomes
 from dynpg_torch.problems.problem import check_criterion
+from dynpg_torch.problems.quantecon import from_pairs
 from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.problems.toy_text import read_environment
 
@@ -101,6 +105,81 @@ class TabularMDP(Simulator):
                 )
             horizon = limit
         return cls(outcomes, None, horizon, discount, **details)
+
+    @classmethod
+    def from_csv(
+        cls,
+        path: str | os.PathLike[str],
+        horizon: int | None = None,
+        discount: float = 1.0,
+        **options: Any,
+    ) -> "TabularMDP":
+        """Read a table with the columns state, action, next_state, probability and reward.
+
+        States and actions are numbers or names, and rows come in any order. A move with no row
+        is illegal. A `time` column sets the horizon.
+
+        Args:
+            path: The file.
+            horizon: As in the constructor.
+            discount: As in the constructor.
+            **options: `rewards` (a second file), `columns`, `decimal`, `encoding`, `model`,
+                `normalize`, `terminal_states`, and the constructor's, such as `initial`.
+        """
+        from dynpg_torch.problems.csv_tables import read_csv  # pandas is slow to import
+
+        table, details = read_csv(path, **options)
+        return cls._from_table(table, horizon=horizon, discount=discount, **details)
+
+    @classmethod
+    def from_npz(
+        cls,
+        path: str | os.PathLike[str],
+        horizon: int | None = None,
+        discount: float | None = None,
+        **options: Any,
+    ) -> "TabularMDP":
+        """Read a file from `to_npz`, or from `np.savez` with the constructor's argument names.
+
+        `horizon`, `discount` and `options` replace what the file says.
+        """
+        table, details = read_npz(path, {"horizon": horizon, "discount": discount, **options})
+        return cls(**details) if table is None else cls._from_table(table, **details)
+
+    @classmethod
+    def from_quantecon(
+        cls,
+        R: Any,
+        Q: Any = None,
+        beta: float = 1.0,
+        s_indices: Any = None,
+        a_indices: Any = None,
+        **options: Any,
+    ) -> "TabularMDP":
+        """Take a QuantEcon `DiscreteDP`, or its arguments in either of its two forms.
+
+        `options`, such as `horizon`, go to the constructor.
+        """
+        if Q is None:
+            if not hasattr(R, "Q"):
+                raise ValueError("Give a DiscreteDP, or its arguments R, Q and beta.")
+            return cls.from_quantecon(R.R, R.Q, R.beta, R.s_indices, R.a_indices, **options)
+        if s_indices is not None or a_indices is not None:
+            Q, R = from_pairs(Q, R, s_indices, a_indices)
+        return cls(Q, R, **{"discount": beta, "layout": "SAS", **options})
+
+    @classmethod
+    def _from_table(cls, table: Table, horizon: int | None = None, **options: Any) -> "TabularMDP":
+        (first, *later), horizon = split_by_time(table, horizon)
+        mdp = cls(first, options.pop("rewards", None), horizon, **options)
+        labels = (mdp.state_names, mdp.action_names)
+        for step in later:
+            mdp.dynamics += model_from_outcomes(step, options.get("action_mask"), labels)[0]
+        return mdp
+
+    def to_npz(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole problem for `from_npz`. A failed write leaves the previous file whole."""
+        write_npz(self, path)
 
     def __repr__(self) -> str:
         return (
