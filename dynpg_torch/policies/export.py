@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
 
 from dynpg_torch.policies.actions import DiscreteActions
@@ -97,6 +96,16 @@ def _trace(policy: Policy, mask: bool) -> ExportedProgram:
     return program
 
 
+def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    """Softplus from plain operators, as ONNX Runtime has none in float64."""
+    from onnxscript import opset18 as op
+
+    one, scale, limit = (op.CastLike(value, x) for value in (1.0, float(beta), float(threshold)))
+    scaled = op.Mul(x, scale)
+    curved = op.Div(op.Log(op.Add(one, op.Exp(op.Min(scaled, limit)))), scale)
+    return op.Where(op.Greater(scaled, limit), x, curved)
+
+
 def _to_onnx(program: ExportedProgram) -> bytes:
     names = list(program.graph_signature.user_inputs)
     try:
@@ -104,6 +113,7 @@ def _to_onnx(program: ExportedProgram) -> bytes:
             program,
             output_names=["action"],
             dynamic_shapes=[{0: "batch"}] * len(names),
+            custom_translation_table={torch.ops.aten.softplus.default: _softplus},
             dynamo=True,
             verbose=False,
         )
