@@ -21,11 +21,12 @@ def tie_tolerance(mdp: TabularMDP, values: Array) -> Array:
     """How far rounding alone can part the Q of two tied actions, in states with these values.
 
     It follows each state's own value, so that one huge penalty blurs nothing else. A value near
-    0 may be a difference of larger ones, so a typical reward is its floor.
+    0 may be a difference of larger ones, so a smallish reward is its floor.
     """
     sizes, rewards = np.abs(values), np.abs(mdp.at(0).rewards)
     paid = rewards[(rewards > 0) & (rewards < math.inf)]
-    floor = min(sizes.max(), np.median(paid) if paid.size else math.inf) or 1e-100
+    typical = np.quantile(paid, 0.25, method="lower") if paid.size else math.inf
+    floor = min(sizes.max(), typical) or 1e-100
     unit = exact.rounding(max(step.transitions.widest for step in mdp.dynamics), np.ones(1))
     return 4 * unit * effective_horizon(mdp) * np.maximum(sizes, floor)
 

@@ -110,7 +110,7 @@ class Separable(Divergence):
             x = torch.tensor(grid, requires_grad=True)
             try:
                 slopes = torch.autograd.grad(v(x).sum(), x)[0].numpy()
-            except (RuntimeError, TypeError, AttributeError) as error:
+            except (RuntimeError, TypeError, ValueError, AttributeError) as error:
                 raise ValueError(
                     f"The divergence must be a torch function of a tensor, but it failed: {error}"
                 ) from error

@@ -62,11 +62,10 @@ class GradientAscent(ExactOneStage):
             self.pace = 1.5e-8 * self.cells + 2e-9 * self.work + solve
         else:
             self.pace = 2 * self.pace + 1e-6 * self.cells + 5e-3 * self.natural
-        # Late in a run, each row of a table loses about 1 / (lr * steps).
-        rows = 1 if self.natural else self.cells / problem.actions
-        forecast = rows / (self.lr * self.epsilon) if self.epsilon and plain else math.inf
-        steps = min(self.limit, forecast)
-        self.seconds = self.pace * steps if steps < math.inf else 0.0
+        if not custom:
+            # Late in a run, each row of a table loses about 1 / (lr * steps).
+            rows = 1 if self.natural else self.cells / problem.actions
+            self.forecast(rows / self.lr, self.natural)
 
     def _published_step(self) -> float:
         mdp = self.problem

@@ -31,6 +31,8 @@ class MirrorNetwork(MirrorSteps):
     A fit can go wrong, so the run ends on the best network that it has seen.
 
     Attributes:
+        greedy: Whether a network is judged by its likeliest actions, as its target is sharp.
+        levels: Whether tied actions must end level. If not, a greedy network is made sharp.
         record: The best network's score, the step of the last clear gain, and its weights.
         held: Q [T, S, A], once the likeliest actions are optimal. HPMD levels ties on it, as the
             fit's own errors would break them in any later Q.
@@ -43,10 +45,12 @@ class MirrorNetwork(MirrorSteps):
     def __init__(self, problem: TabularMDP, settings: Settings) -> None:
         super().__init__(problem, settings)
         self.natural = update_of(settings) == "natural"
-        self.tolerance = settings.epsilon or 1e-4 * min(1.0, self.reward)
+        fast = self.schedule == "fast"
+        default = 1e-4 * min(1.0, self.reward) if fast else self.reward / 100
+        self.tolerance = settings.epsilon or default
         self.default_epsilon(self.tolerance)
-        # These end on a stochastic policy by design; the others are judged by their best actions.
-        self.soft = bool(self.entropy or self.homotopy.tau)
+        self.greedy = fast and not self.entropy
+        self.levels = fast and self.homotopy.tau > 0
         self.held: Array | None = None
         self.rate = _FIT_RATE
         self.pace = 0.1 + 10 * self.pace
@@ -80,21 +84,21 @@ class MirrorNetwork(MirrorSteps):
         ties = float(theory.tie_tolerance(self.problem, now.best).max())
         return max(ties, self.tolerance / (4 * theory.effective_horizon(self.problem)))
 
-    def _greedy(self) -> Assessment:
+    def _likeliest(self) -> Assessment:
         p = self.now.probabilities
         return self.assess((p.argmax(-1)[..., None] == np.arange(p.shape[-1])).astype(float))
 
     def _review(self) -> bool:
         """Keep the network if it is the best so far, and say whether to stop."""
-        judged = self.now if self.entropy else self._greedy()
+        judged = self._likeliest() if self.greedy else self.now
         loss, record = self.loss(judged), self.record
-        if self.homotopy.tau and loss <= self.tolerance and self.held is None:
+        if self.levels and loss <= self.tolerance and self.held is None:
             self.held = judged.q
-        level = self._unevenness(judged) if self.homotopy.tau else 0.0
+        level = self._unevenness(judged) if self.levels else 0.0
         score = loss / self.tolerance if loss > self.tolerance else level
         if score < 0.98 * record["score"]:
             record["step"] = self.step
-        elif self.entropy or self.held is not None:
+        elif (self.entropy and self.schedule == "fast") or self.held is not None:
             self.rate /= 2
         if score <= record["score"]:
             record.update(score=score, weights=copy.deepcopy(self.policy.network.state_dict()))
@@ -111,6 +115,6 @@ class MirrorNetwork(MirrorSteps):
     def _finish(self) -> None:
         self.policy.network.load_state_dict(self.record["weights"])
         for module in self.policy.network.modules():
-            if isinstance(module, Network) and not self.soft:
+            if isinstance(module, Network) and self.greedy and not self.levels:
                 module.gain.mul_(_SHARPNESS)
         self.moved(0)

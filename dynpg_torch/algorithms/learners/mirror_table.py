@@ -59,15 +59,9 @@ class MirrorTable(MirrorSteps):
         self.levels = self.homotopy.tau > 0
         if self.schedule == "constant":
             self.default_epsilon(self.reward / 100)
-            self.seconds = self.pace * min(self.limit, self._constant_steps())
+            self.forecast(1 / self.homotopy.lr + self.homotopy.tau, natural=True)
         elif not (self.levels or self.entropy):
             self.default_epsilon(1e-8 * min(1.0, self.reward))
-
-    def _constant_steps(self) -> float:
-        """A forecast: a loss falls below about 1 / (step * steps) in each state on the way."""
-        if not self.epsilon:
-            return math.inf
-        return 1 / (self.homotopy.lr * self.epsilon) + self.homotopy.tau / self.epsilon
 
     def chunk_size(self) -> int:
         """Steps on a held Q need no evaluation, so they are not worth a point each."""

@@ -75,6 +75,13 @@ class ExactOneStage(Learner):
         if self.limit == math.inf:
             self.epsilon = self.epsilon or epsilon
 
+    def forecast(self, spread: float, natural: bool) -> None:
+        """Set `seconds` for a run of equal steps, whose gap is about `spread / steps`."""
+        # Natural steps and an entropy bonus both converge geometrically in the end.
+        geometric = max(natural * theory.reward_bound(self.problem) / 1000, self.entropy / 30)
+        steps = spread / max(self.epsilon, geometric) if self.epsilon else math.inf
+        self.seconds = self.pace * min(steps, self.limit)
+
     def take_steps(self, count: int, generator: torch.Generator) -> bool:
         """Take up to `count` steps, calling `moved` for them. Returns whether to stop."""
         raise NotImplementedError
