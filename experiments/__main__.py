@@ -14,6 +14,7 @@ EXPERIMENTS = (
     "dice",
     "committal",
     "monomials",
+    "diagnostics",
     "hpmd",
     "stall",
     "local_rates",

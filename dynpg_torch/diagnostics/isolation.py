@@ -17,32 +17,35 @@ class Journal(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._generators: dict[torch.Generator, Tensor] = {}
-        self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
+        self._tensors: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
+        if func is Tensor.backward:
+            raise ValueError("loss_fn must only return the loss, and not call backward.")
         kwargs = kwargs or {}
         generator = kwargs.get("generator")
         if generator is not None and generator not in self._generators:
             self._generators[generator] = generator.get_state()
         for target in _written_by(getattr(func, "__name__", ""), args):
-            if isinstance(target, Tensor) and not target.requires_grad:
+            if isinstance(target, Tensor) and target.is_leaf:
                 self.note(target)
         return func(*args, **kwargs)
 
     def note(self, tensor: Tensor) -> None:
         """Remember a tensor's contents, unless earlier ones are remembered already."""
-        if id(tensor) not in self._tensors and tensor.layout == torch.strided:
-            self._tensors[id(tensor)] = (tensor, tensor.detach().clone())
+        if tensor not in self._tensors and tensor.layout == torch.strided:
+            # .data is a view that keeps its shape, and whose writes autograd does not see.
+            self._tensors[tensor] = (tensor.data, tensor.detach().clone())
 
     def undo(self) -> None:
         """Put everything noted back, latest first because views overlap."""
         for generator, state in self._generators.items():
             generator.set_state(state)
         for tensor, contents in reversed(self._tensors.values()):
-            if tensor.shape != contents.shape or not torch.equal(tensor, contents):
-                tensor.data.resize_as_(contents).copy_(contents)
+            if not torch.equal(tensor, contents):
+                tensor.copy_(contents)
 
 
 def _written_by(name: str, args: tuple) -> tuple:
@@ -66,7 +69,7 @@ def random_state_kept() -> Iterator[None]:
 
 @contextmanager
 def untouched(params: list[Tensor]) -> Iterator[Journal]:
-    """Restore `params`, the buffers of every module called, and the generators after the block.
+    """Restore `params`, their gradients, the called modules' buffers and the generators.
 
     Yields:
         A journal. Enter it round one call of the loss to cover state held outside modules too.
@@ -82,6 +85,7 @@ def untouched(params: list[Tensor]) -> Iterator[Journal]:
             for child in module.children():
                 note_buffers(child, ())
 
+    gradients = {parameter: parameter.grad for parameter in params if parameter.is_leaf}
     for parameter in params:
         journal.note(parameter)
     hook = nn.modules.module.register_module_forward_pre_hook(note_buffers)
@@ -91,6 +95,8 @@ def untouched(params: list[Tensor]) -> Iterator[Journal]:
     finally:
         hook.remove()
         journal.undo()
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
         for module, named in buffers.items():
             for name, buffer in named.items():
                 setattr(module, name, buffer)

@@ -8,12 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar, nnls
+from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from dynpg_torch.diagnostics.observations import Observations, fit_along_path, summarise
+from dynpg_torch.diagnostics.observations import (
+    Observations,
+    fit_along_path,
+    noise_constants,
+    summarise,
+)
 from dynpg_torch.diagnostics.result import GradientDomination
 
 
@@ -102,20 +107,8 @@ class NoiseConstants(_GradientRecorder):
 
     def compute(self) -> dict[str, Tensor]:
         """Return ``A``, ``B`` and ``C``."""
-        seen = Observations.from_rows(self._table())
-        rows = np.stack([seen.loss, seen.square, seen.noise], axis=1)[seen.draws > 1]
-        if len(rows) < 9:
-            return {name: self._scalar(None) for name in "ABC"}
-        # One point's squared norm and noise share their error; averages over neighbours hardly do.
-        blocks = np.array_split(rows, math.isqrt(len(rows)))
-        loss, square, noise = np.array([block.mean(0) for block in blocks]).T
-        gap = loss - (loss.min() if self.level is None else self.level)
-        terms = np.stack([gap, square, np.ones_like(gap)], axis=1).clip(min=0)
-        constants, expected = np.zeros(3), noise + noise.mean()
-        for _ in range(4 if noise.any() else 0):  # the scatter of a variance grows with its size
-            constants = nnls(terms / expected[:, None], noise / expected)[0]
-            expected = terms @ constants + 1e-9 * noise.mean()
-        return dict(zip("ABC", map(self._scalar, constants + [0, 1, 0]), strict=True))
+        constants = noise_constants(Observations.from_rows(self._table()), self.level)
+        return {name: self._scalar(value) for name, value in constants.items()}
 
 
 class ConvergenceRate(_Recorder):
@@ -173,7 +166,7 @@ class LocalSmoothness(Metric):
 
     def update(self, move: Tensor, gradient_change: Tensor) -> None:
         """Record x - y [d], and the change [d] in the gradient of one and the same minibatch."""
-        ratio = gradient_change.detach().double().norm() / move.detach().double().norm()
+        ratio = (gradient_change.norm().double() / move.norm()).detach()
         if ratio.isfinite():
             self.largest = torch.maximum(self.largest, ratio.to(self.largest.device))
 

@@ -22,13 +22,12 @@ class CannotTell(Exception):
 
 @dataclass(frozen=True)
 class Point:
-    """Parameters `x` [d], with the loss and the gradient [d] there, and the loss's own dtype."""
+    """Parameters `x` [d], with the loss and the gradient [d] there."""
 
     x: Tensor
     loss: float
     gradient: Tensor
     norm: float
-    dtype: torch.dtype
 
     @property
     def finite(self) -> bool:
@@ -54,6 +53,12 @@ def trainable(params: Params) -> list[Tensor]:
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
     """Join tensors into one new vector [d], outside autograd."""
     return torch.cat([tensor.detach().to_dense().reshape(-1) for tensor in tensors])
+
+
+def assign(params: list[Tensor], x: Tensor) -> None:
+    """Copy a vector [d] into the tensors, unseen by any graph that the user is holding."""
+    for parameter, values in zip(params, x.split([p.numel() for p in params]), strict=True):
+        parameter.data.copy_(values.view_as(parameter))
 
 
 def check_loss(loss: Any) -> Tensor:
@@ -114,7 +119,6 @@ class Objective:
         self.eps = max(torch.finfo(p.dtype).eps for p in params)
         self.evaluations = 0
         self._loss_fn, self._params = loss_fn, params
-        self._sizes = [p.numel() for p in params]
         self._mode: _InFloat64 | None = None
 
     def __call__(self, x: Tensor) -> Point:
@@ -124,14 +128,12 @@ class Objective:
         with self._mode or nullcontext():
             loss = self._loss_fn()
         gradient = flat_gradient(loss, params).double()
-        return Point(x, loss.item(), gradient, gradient.norm().item(), loss.dtype)
+        return Point(x, loss.item(), gradient, gradient.norm().item())
 
     def load(self, x: Tensor) -> list[Tensor]:
         """Write `x` [d] to the parameters or their stand-ins, and return those."""
         params = self._params if self._mode is None else self._mode.widen(self._params)
-        for parameter, values in zip(params, x.split(self._sizes), strict=True):
-            # Through .data, so that a graph the user is holding does not see a change.
-            parameter.data.copy_(values.view_as(parameter))
+        assign(params, x)
         return params
 
     def widen(self, reference: Point) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.optimize import nnls
 from torch import Tensor
 
 from dynpg_torch.diagnostics.power_law import (
@@ -56,7 +57,8 @@ def summarise(step: int, loss: Tensor | float, gradient: Tensor, batches: float)
     estimated from the spread and taken off. It is smaller when the k minibatches are drawn
     without replacement from `batches` of them.
     """
-    gradients = torch.atleast_2d(gradient.detach()).double()
+    gradients = torch.atleast_2d(gradient.detach())
+    gradients = gradients.to(torch.promote_types(gradient.dtype, torch.float32))
     eps = max(torch.finfo(x.dtype).eps for x in (loss, gradient) if isinstance(x, Tensor))
     losses = torch.as_tensor(loss, dtype=torch.float64).detach().reshape(-1)
     draws = len(gradients)
@@ -65,8 +67,8 @@ def summarise(step: int, loss: Tensor | float, gradient: Tensor, batches: float)
             "Pass one loss and a flat gradient [d], or losses [k] and gradients [k, d] from k "
             f"minibatches with k <= batches; got {list(losses.shape)} and {list(gradient.shape)}."
         )
-    mean, mean_loss = gradients.mean(0), losses.mean().item()
-    spread = (gradients - mean).square().sum().item() / max(draws - 1, 1)
+    mean, mean_loss = gradients.new_full((draws,), 1 / draws) @ gradients, losses.mean().item()
+    spread = sum(row.dot(row).item() for row in gradients - mean) / max(draws - 1, 1)
     share = 1 / draws - 1 / batches
     loss_variance = losses.var().item() * share if len(losses) > 1 else 0.0
     square = mean.dot(mean).item() - spread * share
@@ -98,7 +100,9 @@ def fit_along_path(seen: Observations, level: float | None) -> GradientDominatio
         is_wide = top + law.offset > 10 * (heights.min() + law.offset)
         # A longer window must agree with those nearer the minimum.
         agrees = all(abs(law.slope - near.slope) < spread + its for its, near, _ in fits)
-        if is_wide and agrees and spread < 0.1 and 0.4 < law.slope < 1 + spread:
+        # Without noise, any spread is a slope that is still moving.
+        is_sharp = spread < (0.1 if seen.noise.any() else 0.02)
+        if is_wide and agrees and is_sharp and 0.4 < law.slope < 1 + spread:
             fits.append((spread, law, top + law.offset))
     if not fits:
         return GradientDomination(
@@ -110,6 +114,23 @@ def fit_along_path(seen: Observations, level: float | None) -> GradientDominatio
     interval = (law.slope - spread, min(law.slope + spread, 1.0))
     level = float(reference - law.offset)
     return GradientDomination(beta, interval, constant, level, region, gaps, norms)
+
+
+def noise_constants(seen: Observations, level: float | None) -> dict[str, float]:
+    """Fit the gradient variance by ``A gap + (B - 1) square + C``; NaN from too few points."""
+    rows = np.stack([seen.loss, seen.square, seen.noise], axis=1)[seen.draws > 1]
+    if len(rows) < 9:
+        return dict.fromkeys("ABC", math.nan)
+    # One point's squared norm and noise share their error; averages over neighbours hardly do.
+    blocks = np.array_split(rows, math.isqrt(len(rows)))
+    loss, square, noise = np.array([block.mean(0) for block in blocks]).T
+    gap = loss - (loss.min() if level is None else level)
+    terms = np.stack([gap, square, np.ones_like(gap)], axis=1).clip(min=0)
+    constants, expected = np.zeros(3), noise + noise.mean()
+    for _ in range(4 if noise.any() else 0):  # the scatter of a variance grows with its size
+        constants = nnls(terms / expected[:, None], noise / expected)[0]
+        expected = terms @ constants + 1e-9 * noise.mean()
+    return dict(zip("ABC", (constants + [0, 1, 0]).tolist(), strict=True))
 
 
 def _smooth(values: np.ndarray) -> np.ndarray:

@@ -87,7 +87,7 @@ def softmax_domination(
         return _regularised(mdp, tables[0], values[0], entropy, weights, share)
     best_q = exact.solve(mdp, 1e-14).q_values if t is None else q[t]
     table, best = tables[t or 0], best_q.max(1)
-    is_best = best_q >= best[:, None] - theory.tie_tolerance(mdp, best)
+    is_best = best_q >= (best - theory.tie_tolerance(mdp, best))[:, None]
     chosen, ties = _likeliest(table, is_best), int(is_best.sum(1).max())
     # The bandit without the other best actions, and with a last column in case only one is left.
     untied = np.pad(np.where(is_best, -np.inf, best_q), ((0, 0), (0, 1)), constant_values=-np.inf)

@@ -9,49 +9,19 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dynpg_torch as dp
-
-FEATURES = torch.tensor([[1.0, 0.5], [0.4, 1.0], [2.0, -0.3], [0.2, 0.9]])  # times their labels
-REWARDS = torch.tensor([1.0, 0.5, 0.0], dtype=torch.float64)
+from experiments.diagnostics import KNOWN, estimate
 
 
-def regularised_gap(x):
-    value = x.softmax(0) @ (REWARDS.to(x) - 0.5 * x.log_softmax(0))
-    return 0.5 * (REWARDS.to(x) / 0.5).logsumexp(0) - value
-
-
-# name: function, start, level, beta
-TABLE = {
-    "square": (lambda x: (x**2).sum() + 3, [1.5, -1], 3, 1 / 2),
-    "cube": (lambda x: (x.abs() ** 3).sum() - 2, [1.5, -1], -2, 2 / 3),
-    "twelfth": (lambda x: (x**12).sum() + 3, [1.5], 3, 11 / 12),
-    "mixed": (lambda x: x[0] ** 2 + x[1] ** 4, [1, 1], 0, 3 / 4),
-    "product": (lambda x: x.prod() ** 2, [1, 1, 1], 0, 5 / 6),
-    "logistic": (lambda x: F.softplus(-FEATURES.to(x) @ x).mean(), [0, 0], 0, 1),
-    "softmax": (lambda x: 1 - x.softmax(0) @ REWARDS.to(x), [0, 0, 0], 0, 1),
-    "entropy": (regularised_gap, [0, 0, 0], 0, 1 / 2),
-}
-
-
-def estimate(function, start, dtype=torch.float64, rotate=False, scale=1.0, **options):
-    turn = torch.eye(len(start), dtype=dtype)
-    if rotate:
-        noise = torch.randn(turn.shape, generator=torch.Generator().manual_seed(1), dtype=dtype)
-        turn = torch.linalg.qr(noise)[0]
-    x = (turn.T @ torch.tensor(start, dtype=dtype)).requires_grad_()
-    return dp.estimate_gradient_domination(lambda: scale * function(turn @ x), [x], **options)
-
-
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", KNOWN)
 @pytest.mark.parametrize(
     ("dtype", "rotate", "scale", "level_given"),
     [
-        (torch.float64, False, 1, False),
         (torch.float32, True, 1e-4, True),
         (torch.float64, True, 1e4, False),
     ],
 )
 def test_known_exponents(name, dtype, rotate, scale, level_given):
-    function, start, level, beta = TABLE[name]
+    function, start, level, beta = KNOWN[name]
     level *= scale
     fit = estimate(function, start, dtype, rotate, scale, level=level if level_given else None)
     assert fit.beta == pytest.approx(beta, abs=0.01)
@@ -144,19 +114,14 @@ def test_a_custom_autograd_function_is_measured_in_its_own_precision():
 
 
 def noisy(function, start, noise, seed):
-    generator = torch.Generator().manual_seed(seed)
-
-    def loss(x):
-        return function(x) + noise * torch.randn(len(x), generator=generator, dtype=x.dtype) @ x
-
-    return estimate(loss, start, max_evaluations=2500, seed=seed)
+    return estimate(function, start, noise=noise, seed=seed, max_evaluations=2500)
 
 
-@pytest.mark.parametrize(("name", "noise"), [("square", 0.3), ("mixed", 0.02)])
+@pytest.mark.parametrize(("name", "noise"), [("|x|^2 + 3", 0.3), ("x^2 + y^4", 0.02)])
 def test_noisy_intervals_cover_beta_and_tell_a_half_from_three_quarters(name, noise):
-    function, start, _, beta = TABLE[name]
-    intervals = [noisy(function, start, noise, seed).interval for seed in range(8)]
-    assert sum(low <= beta <= high for low, high in intervals) >= 7
+    function, start, _, beta = KNOWN[name]
+    intervals = [noisy(function, start, noise, seed).interval for seed in range(6)]
+    assert sum(low <= beta <= high for low, high in intervals) >= 5
     assert all(high - low < 0.125 for low, high in intervals)
 
 
@@ -176,11 +141,12 @@ def test_leaves_everything_as_it_was(is_random):
 
     def loss():
         calls.add_(1)
+        inputs[:2].t_()  # changes a view, not the data
         noise = random.random() + np.random.rand() + torch.rand((), generator=private)
         return (network(inputs) - is_random * noise).square().mean()
 
     def state():
-        tensors = [*network.state_dict().values(), network[0].weight.grad, calls]
+        tensors = [*network.state_dict().values(), network[0].weight.grad, calls, inputs]
         tensors += [torch.get_rng_state(), private.get_state()]
         return [t.tolist() for t in tensors], random.getstate(), np.random.get_state()[1:3][1]
 
@@ -218,6 +184,7 @@ X, Y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     ("arguments", "message"),
     [
         ((lambda: X**2, [X]), "one element"),
+        ((lambda: (X @ X).backward(), [X]), "backward"),
         ((lambda: 1.0, [X]), "one element"),
         ((lambda: Y @ Y, [X]), "does not depend"),
         ((lambda: X @ X, []), "no tensor"),

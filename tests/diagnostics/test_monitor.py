@@ -100,11 +100,11 @@ class Quartic(LightningModule):
 
 
 def test_logs_the_theory_of_a_quartic_to_tensorboard(tmp_path):
-    monitor = dp.GradientDominationMonitor(every_n_steps=10)
+    monitor = dp.GradientDominationMonitor()
     events = fit(Quartic(), [torch.zeros(20).double()] * 300, monitor, tmp_path, max_epochs=1)
     assert monitor.estimates[0].beta == pytest.approx(0.75, abs=0.005)
     expected = {"beta": 0.75, "level": 2, "step_exponent": 0.75, "predicted_rate": 0.5}
-    expected |= {"noise_B": 1, "noise_C": 0, "smoothness": (4 - 4 * 0.92**3) / 0.08}
+    expected["smoothness"] = (4 - 4 * 0.92**3) / 0.08
     assert {name: last(events, name) for name in expected} == pytest.approx(expected, abs=0.01)
     assert last(events, "observed_rate") == pytest.approx(2, abs=0.3)
     assert events.Images("domination/fit")[-1].width == 400
@@ -116,6 +116,9 @@ def test_minibatch_noise_does_not_bias_the_gradient_norm(tmp_path):
     events = fit(Quartic(lr=0), list(noise), monitor, tmp_path, max_epochs=1)
     squares = [event.value for event in events.Scalars("domination/squared_gradient")]
     assert np.mean(squares) == pytest.approx(20 * 4**2, abs=25)  # the naive mean is 500
+    assert last(events, "noise_C") + 320 * (last(events, "noise_B") - 1) == pytest.approx(
+        180, rel=0.1
+    )
     assert monitor.estimates[0].beta is None
     assert "domination/beta" not in events.Tags()["scalars"]
 
