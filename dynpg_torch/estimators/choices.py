@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dynpg_torch.policies import DiscreteActions, GaussianActions
+from dynpg_torch.policies.actions import Actions
 from dynpg_torch.problems.stepper import View, outputs_of
 
 _MOST_PROBES = 8
@@ -120,3 +121,18 @@ class ContinuousChoices:
 
 
 Choices = DiscreteChoices | ContinuousChoices
+
+
+def usual_width(head: Actions, unbounded: float = 1.0) -> Tensor:
+    """A first guess [m] at how far a continuous action must move to matter."""
+    if isinstance(head, DiscreteActions):
+        return torch.ones(head.n)
+    quarter = ((head.high - head.low).flatten() / 4).float().clamp_min(1e-30)
+    return quarter.where(quarter.isfinite(), unbounded)
+
+
+def choices_for(head: Actions, width: Tensor, count: int, probe: float = 0.5) -> Choices:
+    """`count` discrete actions a state, or continuous probes of `probe` times `width`."""
+    if isinstance(head, DiscreteActions):
+        return DiscreteChoices(head, count)
+    return ContinuousChoices(head, width, width * probe)

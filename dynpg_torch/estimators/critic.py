@@ -1,13 +1,12 @@
 """DynAC's critic on a simulator: the value of a state under the policy trained so far."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from dynpg_torch.policies import MLP, Network, Observations
-from dynpg_torch.policies.build import RANKED, own_network, ranked_inputs
+from dynpg_torch.policies import Network, Observations
+from dynpg_torch.policies.build import RANKED, mlp_network, own_network
 from dynpg_torch.problems.stepper import apply
 from dynpg_torch.updates.descent import Descent, scaled_inputs
 
@@ -38,13 +37,13 @@ class NeuralCritic(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Values [n] of packed observations."""
-        return apply(self.network, x).reshape(len(x), -1).double().mean(1)
+    def forward(self, x: Tensor, t: Tensor | None = None) -> Tensor:
+        """Values [n] of packed observations, at steps `t` [n] if it depends on time."""
+        return apply(self.network, x, t).reshape(len(x), -1).double().mean(1)
 
-    def fit(self, x: Tensor, targets: Tensor, descent: Descent) -> None:
+    def fit(self, x: Tensor, targets: Tensor, descent: Descent, t: Tensor | None = None) -> None:
         """Regress on `targets` [n] at shuffled observations `x`."""
-        inputs = scaled_inputs(self.network, x)
+        inputs = scaled_inputs(self.network, x, t)
         std, mean = torch.std_mean(targets, correction=0)
         self.network.shift.fill_(mean)
         self.network.gain.fill_(std)
@@ -59,15 +58,13 @@ class NeuralCritic(nn.Module):
 Critic = TableCritic | NeuralCritic
 
 
-def make_critic(observations: Observations, kind: str | nn.Module, hidden: Sequence[int]) -> Critic:
-    """A critic: "tabular", "mlp", or a copy of the user's module, which gets what a policy's does."""
-    if kind == "tabular":
-        if observations.states is None:
-            raise ValueError('A table needs Discrete observations: use critic="mlp".')
-        return TableCritic(observations.states)
-    indexed = observations.states is not None
-    if isinstance(kind, str):
-        ranked = ranked_inputs(observations, RANKED)
-        body = MLP(math.prod(observations.shape) + ranked, 1, hidden, "silu", indexed)
-        return NeuralCritic(Network(observations, body, indexed, ranked=ranked))
-    return NeuralCritic(own_network(observations, kind, "critic"))
+def neural_critic(
+    observations: Observations,
+    kind: str | nn.Module,
+    hidden: Sequence[int],
+    horizon: int | None = None,
+) -> NeuralCritic:
+    """An MLP or a copy of the user's module as a critic. With a `horizon` it takes the time too."""
+    if isinstance(kind, nn.Module):
+        return NeuralCritic(own_network(observations, kind, "critic", horizon=horizon))
+    return NeuralCritic(mlp_network(observations, 1, hidden, "silu", 0, horizon, RANKED))

@@ -6,12 +6,13 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
+from dynpg_torch.estimators.trajectories import walk
 from dynpg_torch.evaluation.result import Evaluation
 from dynpg_torch.exact.policies import check_horizon
 from dynpg_torch.policies import Policy
 from dynpg_torch.problems.checker import check_simulator
 from dynpg_torch.problems.simulator import Simulator
-from dynpg_torch.problems.stepper import Stepper, outputs_of, select
+from dynpg_torch.problems.stepper import Stepper
 from dynpg_torch.problems.tabular import TabularMDP
 from dynpg_torch.runtime.seeds import seeded
 
@@ -43,27 +44,10 @@ def episode_returns(
     deterministic: bool = True,
     paired: bool = False,
 ) -> Tensor:
-    """Discounted returns [n] over at most `length` steps from states [n, ...] at time 0.
-
-    With `paired`, finished rows keep their places, so two policies given one `seed` meet the
-    same noise.
-    """
-    totals, rows = torch.zeros(len(state), dtype=torch.float64), torch.arange(len(state))
-    running, head = torch.ones(len(state), dtype=torch.bool), stepper.head
-    for t in range(length):
-        generator = seeded(seed, t)
-        outputs = outputs_of(network, stepper.look(state, t), t)
-        raw = head.greedy(outputs) if deterministic else head.sample(outputs, generator)
-        after, rewards, ended = stepper.step(state, raw, t, generator)
-        totals.index_add_(0, rows, rewards * running, alpha=stepper.problem.discount**t)
-        if bool(ended.any()):
-            running, after = running & ~ended, select(ended, state, after)
-            if not bool(running.any()):
-                break
-            if not paired:
-                kept = running.nonzero()[:, 0]
-                rows, after, running = rows[kept], after.index_select(0, kept), running[kept]
-        state = after
+    """Discounted returns [n] of a `walk` of at most `length` steps from states [n, ...]."""
+    totals = torch.zeros(len(state), dtype=torch.float64)
+    for step in walk(stepper, lambda t: network, state, range(length), seed, deterministic, paired):
+        totals.index_add_(0, step.rows, step.rewards, alpha=stepper.problem.discount**step.t)
     return totals
 
 

@@ -57,19 +57,28 @@ def make_network(
             raise ValueError('A table needs Discrete observations and actions: use policy="mlp".')
         return Table(observations.states, actions.n, horizon)
     spreads = 0 if discrete else actions.n
-    indexed = observations.states is not None and horizon is None
-    if isinstance(kind, str):
-        ranked = ranked_inputs(observations, ranked)
-        inputs = math.prod(observations.shape) + ranked + (TIME_FEATURES if horizon else 0)
-        body = MLP(inputs, actions.n, hidden or (64, 64), activation or "tanh", indexed)
-        return Network(observations, body, indexed, spreads, horizon, ranked)
-    return own_network(observations, kind, "policy", actions.n, spreads, horizon)
+    if isinstance(kind, nn.Module):
+        return own_network(observations, kind, "policy", actions.n, spreads, horizon)
+    return mlp_network(
+        observations, actions.n, hidden or (64, 64), activation or "tanh", spreads, horizon, ranked
+    )
 
 
-def ranked_inputs(observations: Observations, most: int) -> int:
-    """How many sorted inputs to add: up to `most` for a flat Box of several entries."""
-    flat = observations.spec["kind"] == "box" and len(observations.shape) == 1
-    return min(most, observations.shape[0]) if flat and observations.shape[0] > 1 else 0
+def mlp_network(
+    observations: Observations,
+    width: int,
+    hidden: Sequence[int],
+    activation: str,
+    spreads: int,
+    horizon: int | None,
+    ranked: int,
+) -> Network:
+    """An MLP with `width` outputs. Only a flat Box of several entries gets `ranked` inputs."""
+    size, indexed = math.prod(observations.shape), observations.states is not None and not horizon
+    flat = observations.spec["kind"] == "box" and observations.shape == (size,)
+    ranked = min(ranked, size) if flat and size > 1 else 0
+    body = MLP(size + ranked + TIME_FEATURES * bool(horizon), width, hidden, activation, indexed)
+    return Network(observations, body, indexed, spreads, horizon, ranked)
 
 
 def own_network(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dynpg_torch.policies.observations import Observations
 from dynpg_torch.policies.part import Part
+from dynpg_torch.runtime.memory import require_memory
 
 ACTIVATIONS = {"tanh": nn.Tanh, "silu": nn.SiLU, "relu": nn.ReLU, "softplus": nn.Softplus}
 TIME_FEATURES = 2
@@ -33,6 +34,8 @@ class MLP(Part):
             raise ValueError(f"activation is {activation!r}; use one of {list(ACTIVATIONS)}.")
         self.inputs, self.outputs, self.hidden = inputs, outputs, list(hidden)
         self.activation, self.indexed = activation, indexed
+        weights = sum((a + 1) * b for a, b in pairwise([inputs, *hidden, outputs]))
+        require_memory(4 * weights, f"A network of {weights:,} weights", "Use narrower layers")
         layers: list[nn.Module] = []
         for i, (a, b) in enumerate(pairwise([inputs, *hidden, outputs])):
             layers += [ACTIVATIONS[activation]()] if i else []

@@ -1,6 +1,7 @@
 """Driving a simulator in a policy's terms, with every step counted and checked."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,16 +27,25 @@ class View:
     x: Tensor
     mask: Tensor | None
 
-    def __getitem__(self, rows: Any) -> "View":
-        return View(self.x[rows], None if self.mask is None else self.mask[rows])
+
+def joined(views: Sequence[View]) -> View:
+    """The rows of several views, of which only some may have masks."""
+    x = torch.cat([view.x for view in views])
+    some = next((view.mask for view in views if view.mask is not None), None)
+    if some is None:
+        return View(x, None)
+    masks = [some.new_ones(len(v.x), some.shape[1]) if v.mask is None else v.mask for v in views]
+    return View(x, torch.cat(masks))
 
 
-def apply(network: Any, x: Tensor, t: int | None = None) -> Tensor:
+def apply(network: Any, x: Tensor, t: Tensor | int | None = None) -> Tensor:
     """A network's outputs [n, k] on the CPU, without gradients and in bounded memory."""
     first = next(network.parameters(), None)
     device = (next(network.buffers()) if first is None else first).device
+    rows = x.to(device).split(_ROWS_AT_ONCE)
+    times = t.to(device).split(_ROWS_AT_ONCE) if isinstance(t, Tensor) else [t] * len(rows)
     with torch.no_grad():
-        parts = [network(part.to(device), t) for part in x.split(_ROWS_AT_ONCE)]
+        parts = list(map(network, rows, times))
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).cpu()
 
 

@@ -28,11 +28,12 @@ def require_finite(loss: Tensor) -> None:
         )
 
 
-def scaled_inputs(network: Network, x: Tensor) -> Tensor:
+def scaled_inputs(network: Network, x: Tensor, t: Tensor | None = None) -> Tensor:
     """Fit the input scaling to shuffled observations, and return the body's inputs for them."""
     x = x.to(network.gain.device)
     network.fit_scaler(x[:_SCALER_ROWS])
-    return torch.cat([network.inputs(part) for part in x.split(_SCALER_ROWS)])
+    parts = (slice(i, i + _SCALER_ROWS) for i in range(0, len(x), _SCALER_ROWS))
+    return torch.cat([network.inputs(x[rows], None if t is None else t[rows]) for rows in parts])
 
 
 @dataclass

@@ -147,8 +147,8 @@ class BackwardPasses(SampledStages):
         if self.given_states or self.budget < 64 * self.horizon * (choices.count + 2):
             return not self.given_states
         with self.sampling():
-            steers = actions_steer(self.stepper, choices, self.live, generator)
-        return steers
+            found = actions_steer(self.stepper, choices, self.live, generator)
+        return bool(found)
 
     def _block_seed(self, block: int) -> int:
         return self.plan["seed"] + block * self.ranks.size + self.ranks.rank

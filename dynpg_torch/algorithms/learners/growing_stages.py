@@ -17,11 +17,14 @@ from dynpg_torch.runtime.seeds import draw_seed
 
 # The look-ahead stops growing where the discount falls below this.
 _NEGLIGIBLE = 0.01
-_GROWTH = 1.5
-_CRITIC_STAGES = 24
-_SCOUT_EFFORT, _FINAL_EFFORTS = 1 / 32, (1 / 8, 1 / 4, 1 / 2, 1.0, 2.0)
+_GROWTH = 1.6
+_SCOUT_EFFORT, _FINAL_EFFORTS = 1 / 8, (1 / 4, 1 / 2, 1.0, 2.0)
+# A critic is advanced in long strides while scouting, and then in short ones, which are less noisy.
+_CRITIC_STRIDES, _FINAL_STRIDE = 12, 2
+_CRITIC_EFFORTS = (1 / 8,) * 5 + (1 / 4,) * 3 + (1 / 2,) * 2 + (1.0,) * 2
 _SCOUT_BUDGET, _EXTRA_SCOUTS = 0.4, 60
 _CHECK_EVERY, _JUDGED = 4, 512
+_WIDE_DEPTH, _SHALLOW_STAGES, _FEWEST = 24, 4, 8192
 _VISITS_A_PATH, _LONGEST_PATH = 32, 256
 
 
@@ -47,24 +50,35 @@ class GrowingStages(SampledStages):
         if self.critic is None:
             self.stack = make_policy(problem, Stack([frozen_copy(self.live)]))
         self.depth = episode_length(problem, _NEGLIGIBLE)
+        self.efforts = _FINAL_EFFORTS if self.critic is None else _CRITIC_EFFORTS
         self.scouts = 1
         while sum(map(self._hold, range(self.scouts))) < self.depth:
             self.scouts += 1
         self.finals = -1
         if settings.stages:
-            self.scouts = settings.stages - min(len(_FINAL_EFFORTS), settings.stages // 2)
+            self.scouts = settings.stages - min(len(self.efforts), settings.stages // 2)
         self.stages = settings.stages
 
     @property
     def fraction(self) -> float:
         """Scouting counts as the first quarter."""
-        polished = sum(_FINAL_EFFORTS[: max(self.finals, 0)]) / sum(_FINAL_EFFORTS)
+        polished = sum(self.efforts[: max(self.finals, 0)]) / sum(self.efforts)
         return 0.25 * min(self.stage / self.scouts, 1) + 0.75 * polished
+
+    @property
+    def _wide(self) -> bool:
+        """Whether to try many actions. With long rollouts, more states are worth more."""
+        return self.critic is not None or sum(map(self._hold, range(self.stage))) <= _WIDE_DEPTH
 
     def _hold(self, stage: int) -> int:
         """For how many steps a stage's policy acts in the future of the stages after it."""
-        most = math.ceil(self.depth / (3 if self.critic is None else _CRITIC_STAGES))
-        return min(math.ceil(_GROWTH ** min(stage, 100)), most)
+        most = math.ceil(self.depth / (3 if self.critic is None else _CRITIC_STRIDES))
+        return min(math.ceil(_GROWTH ** min(stage - 1, 60)), most)
+
+    @property
+    def _stride(self) -> int:
+        """The steps by which this stage advances the critic."""
+        return self._hold(self.stage) if self.finals < 0 else _FINAL_STRIDE
 
     def _future(self) -> Future:
         if self.stack is None:
@@ -82,16 +96,17 @@ class GrowingStages(SampledStages):
         """Train one stage."""
         scouting, future = self.finals < 0, self._future()
         blocks = self._blocks(self._rows(future), scouting, self.ranks.own(generator))
+        stride = self._stride
         pace = 1 + 1 / (1 + self.stage)
-        samples, _ = self.train_stage(blocks, 0, future, self.live, scouting, pace, generator)
+        samples, _ = self.train_stage(blocks, 0, future, self.live, self._wide, pace, generator)
         self.cost /= len(samples.q)
         if self.stack is not None:
             self._frozen.push(self.live)
         self.stage += 1
         self.finals += not scouting
-        self.done = self.finals == len(_FINAL_EFFORTS) or self.stage == self.settings.stages
+        self.done = self.finals == len(self.efforts) or self.stage == self.settings.stages
         if self.critic is not None and not self.done:
-            ahead = Future([self.live] * self._hold(self.stage - 1), future.critic)
+            ahead = Future([self.live] * stride, future.critic)
             self.train_critic(blocks, 0, ahead, pace, generator)
         ripe = self.stage >= self.scouts
         improving = False
@@ -99,7 +114,7 @@ class GrowingStages(SampledStages):
             improving = self._check(blocks[0], generator)
             if scouting and ripe and not (improving and self._may_scout()):
                 left = (self.settings.stages or math.inf) - self.stage
-                self.finals = max(len(_FINAL_EFFORTS) - left, 0)  # type: ignore[assignment]
+                self.finals = max(len(self.efforts) - left, 0)  # type: ignore[assignment]
 
     def _may_scout(self) -> bool:
         free = self.settings.stages is None and self.settings.max_env_steps is None
@@ -107,20 +122,21 @@ class GrowingStages(SampledStages):
 
     def _rows(self, future: Future) -> int:
         scouting = self.finals < 0
-        effort = _SCOUT_EFFORT if scouting else _FINAL_EFFORTS[self.finals]
+        effort = _SCOUT_EFFORT if scouting else self.efforts[self.finals]
         if scouting:
             # Scouts leave a fixed share of the whole budget to the large stages.
             reserve = (1 - _SCOUT_BUDGET) * (self.settings.max_env_steps or 0)
             budget = (self.budget - reserve) / (max(self.scouts - self.stage, 0) + 1)
         else:
-            budget = 0.9 * self.budget * effort / sum(_FINAL_EFFORTS[self.finals :])
+            budget = 0.9 * self.budget * effort / sum(self.efforts[self.finals :])
         depth = min((_GROWTH if scouting else 1.1) * self.cost + 1, 1 + len(future.networks))
-        cost = self.choices(scouting).count * depth
+        cost = self.choices(self._wide).count * depth
         extra = 0 if self.given_states else self._path_length() / _VISITS_A_PATH + 1
-        extra += 0 if self.critic is None else self._hold(self.stage)
+        extra += 0 if self.critic is None else self._stride
+        effort /= 4 if self.stage < _SHALLOW_STAGES else 1
         rows = min(
             max(self.rows * effort, min(self.rows, 1024)),
-            max(2 * self.allowance(effort) / (cost + extra), 256),
+            max(2 * self.allowance(effort) / (cost + extra), _FEWEST),
             budget / (cost + extra),
         )
         return self.share(max(rows, 2))
@@ -134,7 +150,7 @@ class GrowingStages(SampledStages):
         visits = min(length, _VISITS_A_PATH, rows)
         times = set(torch.randperm(length, generator=generator)[:visits].tolist())
         # Without the wild paths, a poor policy would hide the states that show it is poor.
-        wild = max(0.7**self.stage, 0.05) if scouting and self.discrete else 0.0
+        wild = max(0.6**self.stage, 0.02) * self.discrete
         with self.sampling():
             if self.given_states:
                 return self.drawn_blocks(rows, 0, generator)

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dynpg_torch.algorithms.learners.simulated import HIDDEN, SimulatorLearner
+from dynpg_torch.algorithms.learners.base import Objective
+from dynpg_torch.algorithms.learners.simulated import SimulatorLearner
 from dynpg_torch.algorithms.settings import Settings
-from dynpg_torch.estimators.choices import Choices, ContinuousChoices, DiscreteChoices
-from dynpg_torch.estimators.critic import Critic, make_critic
+from dynpg_torch.estimators.choices import Choices, DiscreteChoices, choices_for, usual_width
 from dynpg_torch.estimators.rollouts import Future, Shortcut, action_values, roll_out
 from dynpg_torch.evaluation.simulated import block_rows, episode_returns
-from dynpg_torch.policies import DiscreteActions, Network, Table
+from dynpg_torch.policies import DiscreteActions, Network, Table, make_policy
 from dynpg_torch.problems.simulator import Simulator
-from dynpg_torch.problems.stepper import View, outputs_of
+from dynpg_torch.problems.stepper import View, joined, outputs_of
 from dynpg_torch.runtime.seeds import draw_seed, seeded
-from dynpg_torch.updates.descent import Descent
+from dynpg_torch.updates.batch import Batch, objective
+from dynpg_torch.updates.descent import Descent, trainable
 from dynpg_torch.updates.logits import fit_logits
 from dynpg_torch.updates.means import fit_means
 
@@ -26,6 +27,7 @@ _ROWS, _CONTINUOUS_ROWS, _STEPS_A_ROW = 1 << 18, 1 << 15, 48
 _FIT_STEPS, _FIT_BATCH, _RATE = 320, 2048, 0.015
 _SCOUTED_ACTIONS, _FINAL_ACTIONS = 16, 4
 _ROUNDS, _FEWEST_TO_REPEAT = 8, 256
+_HELD = 2048
 SURE = 2.0
 
 
@@ -66,34 +68,23 @@ class SampledStages(SimulatorLearner):
     def __init__(self, problem: Simulator, settings: Settings) -> None:
         super().__init__(problem, settings)
         self.live = self.new_network()
-        self.critic: Critic | None = None
-        if settings.algorithm == "DynAC":
-            kind = settings.critic
-            if kind is None:
-                kind = "tabular" if settings.policy == "tabular" else "mlp"
-            self.critic = make_critic(self.stepper.observations, kind, settings.hidden or HIDDEN)
-        elif settings.critic is not None:
-            raise ValueError(f"{settings.algorithm} has no critic: use DynAC, or leave it out.")
+        self.critic = self.new_critic()
         self.rows = settings.batch_size or (_ROWS if self.discrete else _CONTINUOUS_ROWS)
         self.cost = 0.0
         head = self.stepper.head
-        self.widest = torch.ones(head.n)
-        if not isinstance(head, DiscreteActions):
-            self.widest = ((head.high - head.low).flatten() / 4).float().clamp_min(1e-30)
-        self.width, self.reach = self.widest.nan_to_num(posinf=1), torch.zeros(head.n)
+        self.width, self.widest = usual_width(head), usual_width(head, math.inf)
+        self.reach = torch.zeros(head.n)
+        self.held: tuple[int, Tensor, Tensor, Tensor] | None = None
         example = problem.reset(1, seeded(0))
         self.state_bytes, self.block = example.nbytes, block_rows(example)
         self.given_states = problem.sample_states(1, 0, seeded(0)) is not None
 
     def choices(self, scouting: bool, width: Tensor | None = None) -> Choices:
         """Scouting tries many actions. After it, the policy knows which few are worth trying."""
-        head = self.stepper.head
-        if not isinstance(head, DiscreteActions):
-            width = (self.width if width is None else width).cpu()
-            return ContinuousChoices(head, width, width * (0.5 if scouting else 0.25))
+        head, width = self.stepper.head, (self.width if width is None else width).cpu()
         every = isinstance(self.live, Table) or head.n <= _FINAL_ACTIONS + 1
         few = _SCOUTED_ACTIONS if scouting else _FINAL_ACTIONS
-        return DiscreteChoices(head, head.n if every else few)
+        return choices_for(head, width, head.n if every else few, 0.5 if scouting else 0.25)
 
     def allowance(self, effort: float) -> float:
         """The simulator steps that a stage may spend. More states are free under a user's count."""
@@ -137,6 +128,7 @@ class SampledStages(SimulatorLearner):
             )
             actions, q = actions.transpose(0, 1), q.T.contiguous()
             self.cost = self.ranks.total(self.stepper.steps) / len(x)
+            self.held = (t, x[:_HELD].clone(), actions[:, :_HELD].clone(), q[:, :_HELD].clone())
             descent = self._descent(len(x), pace)
             if isinstance(choices, DiscreteChoices):
                 mattered = fit_logits(self.live, x, actions - choices.head.start, q, descent)
@@ -184,16 +176,15 @@ class SampledStages(SimulatorLearner):
                     generator,
                     block.shortcut,
                 )
-                parts.append((view.x, view.mask, actions, q, whole))
-        x, masks, tried, values, wholes = zip(*parts, strict=True)
-        view = View(torch.cat(x), None if masks[0] is None else torch.cat(masks))
-        return Samples(view, torch.cat(tried, 1), torch.cat(values, 1), all(wholes))
+                parts.append((view, actions, q, whole))
+        views, tried, values, wholes = zip(*parts, strict=True)
+        return Samples(joined(views), torch.cat(tried, 1), torch.cat(values, 1), all(wholes))
 
     def _pooled(self, generator: torch.Generator, *columns: Tensor) -> list[Tensor]:
         """All ranks' rows in one shuffled order. Each rank then makes the same fit."""
-        joined = [self.ranks.gather(column) for column in columns]
-        order = torch.randperm(len(joined[0]), generator=generator)
-        return [column.index_select(0, order) for column in joined]
+        whole = [self.ranks.gather(column) for column in columns]
+        order = torch.randperm(len(whole[0]), generator=generator)
+        return [column.index_select(0, order) for column in whole]
 
     def _descent(self, rows: int, pace: float) -> Descent:
         batch = min(max(rows // 32, 256), _FIT_BATCH)
@@ -247,3 +238,18 @@ class SampledStages(SimulatorLearner):
         # A gain that is sure but tiny does not count, or noise-free problems would never stop.
         noise = float(std / len(returns) ** 0.5 + 1e-3 * returns.mean().abs())
         return returns, float(mean) / (noise + 1e-300)
+
+    def stage_objective(self) -> Objective | None:
+        """The policy-gradient loss on some of the last stage's samples."""
+        if self.held is None:
+            return None
+        policy, head = make_policy(self.problem, self.live), self.stepper.head
+        t, (x, actions, q) = self.held[0], (part.to(policy.device) for part in self.held[1:])
+        q = q - q.mean(0)
+        if isinstance(head, DiscreteActions):
+            untried = q.new_full((len(x), head.n), -math.inf)
+            batch = Batch(x, untried.scatter(1, actions.T - head.start, q.T), t)
+        else:
+            raw = policy.actions.to_raw(actions.reshape(q.numel(), -1))
+            batch = Batch(torch.cat([x] * len(q)), q.flatten(), t, actions=raw)
+        return lambda: -objective(policy, batch), trainable(policy)

@@ -9,6 +9,7 @@ import torch
 
 from dynpg_torch.algorithms.learners.base import Learner
 from dynpg_torch.algorithms.settings import Settings
+from dynpg_torch.estimators.critic import Critic, TableCritic, neural_critic
 from dynpg_torch.policies import DiscreteActions, Network, Table, make_network
 from dynpg_torch.policies.build import RANKED
 from dynpg_torch.problems.checker import CHECK_STEPS, check_simulator
@@ -50,6 +51,22 @@ class SimulatorLearner(Learner):
             horizon,
             RANKED * self.discrete,
         )
+
+    def new_critic(self) -> Critic | None:
+        """DynAC's critic: by default a table beside a table, and otherwise an MLP."""
+        settings, observations = self.settings, self.stepper.observations
+        if settings.algorithm != "DynAC":
+            if settings.critic is not None:
+                raise ValueError(f"{settings.algorithm} has no critic: use DynAC, or leave it out.")
+            return None
+        kind = settings.critic
+        if kind is None:
+            kind = "tabular" if settings.policy == "tabular" else "mlp"
+        if kind != "tabular":
+            return neural_critic(observations, kind, settings.hidden or HIDDEN)
+        if observations.states is None:
+            raise ValueError('A table needs Discrete observations: use critic="mlp".')
+        return TableCritic(observations.states)
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
