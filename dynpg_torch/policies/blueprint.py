@@ -1,10 +1,13 @@
 """A policy's structure as JSON values, and the way back. Only registered parts can be named."""
 
 import copy
+import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from dynpg_torch.policies.networks import TIME_FEATURES, Network
 from dynpg_torch.policies.part import PARTS, Part
 
 Blueprint = dict[str, Any]
@@ -50,3 +53,23 @@ def build(blueprint: Blueprint, tensors: dict[str, Tensor], own: nn.Module | Non
     if "own" in blueprint:
         return copy.deepcopy(own)
     return tensors[blueprint["tensor"]] if "tensor" in blueprint else blueprint["value"]
+
+
+@torch.no_grad()
+def probe(policy: nn.Module, blueprint: Blueprint) -> list[float]:
+    """Some outputs of the user's own module on fixed inputs. Weights alone cannot show its code."""
+    found: list[float] = []
+    for name in find(blueprint, "own"):
+        network = policy.get_submodule(name.rpartition(".")[0])
+        if not isinstance(network, Network):
+            continue
+        shape = network.scaler.shape
+        shape = [math.prod(shape) + TIME_FEATURES] if network.horizon else shape
+        x = torch.arange(4 * math.prod(shape)).reshape(4, *shape)
+        states = network.observations.states or 1
+        x = x % states if network.indexed else (2 * x.sin()).to(network.scaler.mean.dtype)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            outputs = copy.deepcopy(network.body).cpu().eval()(x)
+        found += outputs[:, :16].double().nan_to_num(0, 0, 0).flatten().tolist()
+    return found

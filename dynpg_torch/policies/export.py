@@ -100,7 +100,8 @@ def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     """Softplus from plain operators, as ONNX Runtime has none in float64."""
     from onnxscript import opset18 as op
 
-    one, scale, limit = (op.CastLike(value, x) for value in (1.0, float(beta), float(threshold)))
+    constants: list[Any] = [1.0, float(beta), float(threshold)]
+    one, scale, limit = (op.CastLike(value, x) for value in constants)
     scaled = op.Mul(x, scale)
     curved = op.Div(op.Log(op.Add(one, op.Exp(op.Min(scaled, limit)))), scale)
     return op.Where(op.Greater(scaled, limit), x, curved)

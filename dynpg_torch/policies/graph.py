@@ -12,6 +12,16 @@ from dynpg_torch.policies.policy import Policy
 from dynpg_torch.policies.stack import Stack
 
 
+def _tensors(network: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and plain tensor attributes: a scan's body can hold none of its own."""
+    found = dict(network.named_parameters()) | dict(network.named_buffers())
+    for prefix, module in network.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor):
+                found[f"{prefix}.{name}".lstrip(".")] = value
+    return found
+
+
 class StackGraph(nn.Module):
     """A `Stack` as one network, and its weights with a first axis for the step.
 
@@ -26,7 +36,7 @@ class StackGraph(nn.Module):
         self.horizon, self.depth = stack.horizon, len(stack.networks)
         # In a list, so that its own weights stay out of the exported file.
         self.template = [copy.deepcopy(stack.networks[0]).cpu().eval()]
-        steps = [dict(n.named_parameters()) | dict(n.named_buffers()) for n in stack.networks]
+        steps = [_tensors(network) for network in stack.networks]
         self.names = list(steps[0])
         for i, name in enumerate(self.names):
             self.register_buffer(f"weight{i}", torch.stack([step[name].detach() for step in steps]))

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from dynpg_torch.policies.blueprint import Blueprint, build, describe, find
+from dynpg_torch.policies.blueprint import Blueprint, build, describe, find, probe
 from dynpg_torch.policies.part import PARTS
 from dynpg_torch.policies.policy import Policy
 from dynpg_torch.runtime.files import replacing
@@ -43,6 +43,7 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
         "version": FORMAT_VERSION,
         "checksum": _checksum(blueprint, tensors),
         "policy": blueprint,
+        "probe": probe(policy, blueprint),
     }
     with replacing(path) as draft:
         # safetensors makes its file private to the owner, whatever the umask says.
@@ -69,7 +70,8 @@ def load_policy(path: str | os.PathLike[str], network: nn.Module | None = None) 
         ValueError: The file is cut short, damaged, not a policy, from a newer release or past
             the memory limit; or `network` is missing or does not fit.
     """
-    blueprint, tensors = _read(Path(path))
+    header, tensors = _read(Path(path))
+    blueprint = header["policy"]
     own = [entry["own"] for entry in find(blueprint, "own").values()]
     if own and not isinstance(network, nn.Module):
         raise ValueError(
@@ -82,6 +84,10 @@ def load_policy(path: str | os.PathLike[str], network: nn.Module | None = None) 
         # Constructors draw initial weights, which must not move the global generator.
         with torch.random.fork_rng(devices=[]):
             policy = _assemble(blueprint, tensors, network)
+        outputs, saved = torch.tensor(probe(policy, blueprint)), torch.tensor(header["probe"])
+        # Loose enough for another machine's rounding, even in half precision.
+        if (outputs - saved).norm() > 0.02 * saved.norm():
+            raise RuntimeError("The shapes match, but its outputs differ: check its activations.")
     except (RuntimeError, KeyError, TypeError, IndexError, AttributeError) as error:
         cause = f"the {type(network).__name__} given as `network`" if own else "its own header"
         detail = " ".join(str(error).split())
@@ -116,7 +122,7 @@ def _checksum(blueprint: Blueprint, tensors: dict[str, Tensor]) -> int:
     return total
 
 
-def _read(path: Path) -> tuple[Blueprint, dict[str, Tensor]]:
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     with path.open("rb") as file:
         start = file.read(9)
     require_memory(path.stat().st_size, str(path), "Load it on a larger machine")
@@ -134,7 +140,7 @@ def _read(path: Path) -> tuple[Blueprint, dict[str, Tensor]]:
             f"{path} uses the part {min(unknown)!r}, which this release does not have. Upgrade "
             "dynpg_torch."
         )
-    return blueprint, tensors
+    return header, tensors
 
 
 def _diagnosis(start: bytes) -> str:

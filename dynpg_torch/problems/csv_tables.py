@@ -231,8 +231,8 @@ def _with_endings(sheet: Sheet, table: Table, states: Labels, terminal: Sequence
             f"is a state with no rows of its own{when}, so every action is illegal there. Check "
             "its spelling; if the episode ends there, list it in terminal_states",
         )
-    when, where = np.nonzero(idle)
-    stay = {"time": when, "state": where, "next_state": where, "probability": np.ones(len(where))}
+    step, where = np.nonzero(idle)
+    stay = {"time": step, "state": where, "next_state": where, "probability": np.ones(len(where))}
     return {
         role: np.concatenate([column, stay.get(role, np.zeros(len(where), column.dtype))])
         for role, column in table.items()

@@ -3,13 +3,18 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy import ndarray as Array
 
 from dynpg_torch.problems.numerals import plain_number
 from dynpg_torch.problems.sheet import Sheet, tidy
+
+_DIGITS = re.compile("([0-9]+)")
 
 
 def whole_number(text: str, decimal: str) -> int | None:
@@ -20,9 +25,23 @@ def whole_number(text: str, decimal: str) -> int | None:
     return int(value) if value.is_integer() and abs(value) < 1e15 else None
 
 
-def _natural(name: str) -> tuple[list[Any], str]:
-    pieces = re.split(r"(\d{1,18})", name.casefold())
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
+def _whole_numbers(texts: list[str], decimal: str) -> list[int] | None:
+    with suppress(ValueError):  # the usual case, at C's speed
+        if list(map(str, plain := list(map(int, texts)))) == texts and max(map(len, texts)) < 16:
+            return plain
+    numbers = []
+    for text in texts:
+        if (number := whole_number(tidy(text), decimal)) is None:
+            return None
+        numbers.append(number)
+    return numbers
+
+
+def _natural(name: str) -> str:
+    """A key that sorts "s2" before "s10", and breaks ties by the name itself."""
+    pieces = _DIGITS.split(name.casefold())
+    pieces[1::2] = [digits.zfill(18) for digits in pieces[1::2]]
+    return f"{''.join(pieces)}\0{name}"
 
 
 class Labels:
@@ -45,36 +64,34 @@ class Labels:
         self, sheet: Sheet, roles: Sequence[str], decimal: str, given: Sequence[Any] | None
     ) -> None:
         self.decimal = decimal
-        listed = set().union(*(sheet.columns[role].texts for role in roles))
-        texts = {text: tidy(text) for text in listed} if given is None else {}
-        if given is not None:
-            given = given.tolist() if isinstance(given, np.ndarray) else given
-            texts = {str(name): tidy(str(name)) for name in given}
-        numbers = {text: whole_number(name, decimal) for text, name in texts.items()}
-        self.numbered = None not in numbers.values()
-        keys: dict[str, Any] = numbers if self.numbered else texts  # type: ignore[assignment]
-        self.names: Sequence[Any]
-        if given is not None:
-            self.names, order = given, [keys[str(name)] for name in given]
+        if given is None:
+            texts = pd.unique(np.concatenate([sheet.columns[r].texts for r in roles])).tolist()
         else:
-            self.names = order = sorted(set(keys.values()), key=None if self.numbered else _natural)
-            if self.numbered and order[-1] - order[0] < 2 * len(order):
-                self.names = range(order[0], order[-1] + 1)
-        self._index = {key: i for i, key in enumerate(order if given is not None else self.names)}
-        self._seen = {text: self._index[key] for text, key in keys.items()}
+            given = given.tolist() if isinstance(given, np.ndarray) else given
+            texts = list(map(str, given))
+        numbers = _whole_numbers(texts, decimal)
+        self.numbered = numbers is not None
+        keys: list[Any] = numbers or list(map(tidy, texts))
+        order: Sequence[Any] = keys
+        if given is None:
+            order = sorted(dict.fromkeys(keys), key=None if numbers else _natural)
+            if numbers and order[-1] - order[0] < 2 * len(order):
+                order = range(order[0], order[-1] + 1)
+        self.names = order if given is None else given
+        self._index = dict(zip(order, count()))
+        self._seen = dict(zip(texts, map(self._index.__getitem__, keys), strict=True))
 
     def find(self, name: Any) -> int:
         """The index of a name, or -1."""
-        text = str(name)
-        if text in self._seen:
-            return self._seen[text]
-        text = tidy(text)
+        text = tidy(str(name))
         return self._index.get(whole_number(text, self.decimal) if self.numbered else text, -1)
 
     def indices(self, sheet: Sheet, role: str) -> Array:
         """A column as indices [rows]."""
         column = sheet.columns[role]
-        indices = np.array([self.find(text) for text in column.texts])[column.codes]
+        seen = self._seen
+        found = [seen[text] if text in seen else self.find(text) for text in column.texts.tolist()]
+        indices = np.array(found)[column.codes]
         if indices.min() < 0:
             raise sheet.error(role, indices < 0, "is not among the model's names")
         return indices

@@ -24,7 +24,7 @@ def from_pairs(
         raise ValueError("The state-action-pairs form needs both s_indices and a_indices.")
     matrix, rewards = plain(transitions, "Q"), plain(rewards, "R")
     state, action = plain(s_indices, "s_indices"), plain(a_indices, "a_indices")
-    shape = getattr(matrix, "shape", ())
+    shape: Any = getattr(matrix, "shape", ())
     if len(shape) != 2 or 0 in shape or {x.shape for x in (rewards, state, action)} != {shape[:1]}:
         raise ValueError(
             f"For L state-action pairs, Q must be (L, S) and R, s_indices and a_indices (L,); got "

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TextIO
 
 import numpy as np
@@ -16,7 +17,7 @@ from numpy import ndarray as Array
 from dynpg_torch.problems.numerals import amounts, shows_decimal
 from dynpg_torch.runtime.memory import require_memory
 
-# Parsing takes up to this many bytes of memory for a byte of text.
+# Parsing takes about this many bytes of memory for a byte of text, if the cells are short.
 MEMORY_PER_BYTE = 12
 _SEPARATORS = ",;\t| "
 _HEAD = 1 << 16
@@ -51,6 +52,13 @@ class Column:
     def parsed(self) -> bool:
         """Whether `texts` holds floats."""
         return self.texts.dtype.kind == "f"
+
+    @cached_property
+    def blank(self) -> Array:
+        """Which rows' cells are empty."""
+        if self.parsed:
+            return np.isnan(self.texts)[self.codes]
+        return ~np.fromiter(map(bool, map(str.strip, self.texts)), bool)[self.codes]
 
 
 class Sheet:
@@ -192,15 +200,9 @@ class Sheet:
         return columns
 
     def _drop_empty_rows(self) -> None:
-        self.keep(~np.logical_and.reduce([self._blank(role) for role in self.columns]))
+        self.keep(~np.logical_and.reduce([column.blank for column in self.columns.values()]))
         if not len(self.rows):
             raise ValueError(f"{self.path} has a header but no rows.")
-
-    def _blank(self, role: str) -> Array:
-        column = self.columns[role]
-        if column.parsed:
-            return np.isnan(column.texts)[column.codes]
-        return np.array([not text.strip() for text in column.texts], bool)[column.codes]
 
     def keep(self, wanted: Array) -> None:
         """Keep only the rows where `wanted` is True."""
@@ -214,7 +216,7 @@ class Sheet:
     def error(self, role: str, rows: Array, problem: str) -> ValueError:
         """An error about the cell of `role` in the first row where `rows` is True."""
         column, first = self.columns[role], int(np.argmax(rows))
-        text = "" if self._blank(role)[first] else str(column.texts[column.codes[first]]).strip()
+        text = "" if column.blank[first] else str(column.texts[column.codes[first]]).strip()
         cell = (
             f"{text[:60]!r} {problem}" if text else "the cell is empty. Fill it or delete the row"
         )
@@ -222,7 +224,7 @@ class Sheet:
 
     def require_filled(self, role: str) -> None:
         """Refuse an empty cell in this column, if the file has the column."""
-        if role in self.columns and (blank := self._blank(role)).any():
+        if role in self.columns and (blank := self.columns[role].blank).any():
             raise self.error(role, blank, "")
 
     def decimal_mark(self, small: Sequence[str], large: Sequence[str]) -> str:

@@ -83,6 +83,9 @@ def test_an_own_network_must_be_passed_and_is_left_alone(make_case):
     assert torch.equal(case.own[0].weight, before) and case.own.training
     with pytest.raises(ValueError, match=r"your own network \(Sequential\).*network=module"):
         dp.load_policy(FILE)
+    case.own[2] = nn.ReLU()
+    with pytest.raises(ValueError, match="shapes match, but its outputs differ"):
+        dp.load_policy(FILE, case.own)
     case.own[-1] = nn.Linear(8, 4)
     with pytest.raises(ValueError, match="do not fit the Sequential.*size mismatch"):
         dp.load_policy(FILE, case.own)
