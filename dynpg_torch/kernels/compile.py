@@ -13,13 +13,21 @@ import torch
 _WORK_PER_THREAD = 150_000
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], **changes: Any) -> Callable[..., Any]:
     """Compile on first call, keeping the machine code on disk where that can be written."""
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}, **changes}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # Numba found no writable cache folder
         return numba.njit(**options)(function)
+
+
+def inner_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `kernel` that allocates nothing and meets no NaN, for calls inside hot loops.
+
+    It counts no references to its arrays, and may reorder sums so that they vectorise.
+    """
+    return kernel(function, _nrt=False, fastmath={"contract", "reassoc", "nnan", "nsz"})
 
 
 @cache

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray as Array
 
-from dynpg_torch.kernels.compile import kernel
+from dynpg_torch.kernels.compile import inner_kernel, kernel
 
+_BLOCK = 16
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -70,14 +71,14 @@ def uniform(key: np.uint64, index: int) -> float:
     return np.int64(split(key, index) >> np.uint64(11)) * 2.0**-53
 
 
-@kernel
+@inner_kernel
 def first_row(moves: Moves, k: int) -> int:
     """The row of move 0 with `k` steps left after it."""
     count = len(moves.owners)
     return k * count if len(moves.starts) > count + 1 else 0
 
 
-@kernel
+@inner_kernel
 def find(cumulative: Array, low: int, high: int, chance: float) -> int:
     """The entry of `cumulative[low:high]` on which a uniform number falls."""
     high -= 1
@@ -91,11 +92,18 @@ def find(cumulative: Array, low: int, high: int, chance: float) -> int:
     return low
 
 
-@kernel
+@inner_kernel
 def choose(tables: Array, k: int, low: int, high: int, chance: float) -> int:
     """The move among the probabilities `tables[k, low:high]` on which a uniform number falls."""
     move = low
-    for m in range(low, high - 1):
+    while move + _BLOCK < high:  # a block's sum vectorises, where a running one cannot
+        block, total = tables[k][move : move + _BLOCK], 0.0
+        for a in range(_BLOCK):
+            total += block[a]
+        if total > chance:
+            break
+        move, chance = move + _BLOCK, chance - total
+    for m in range(np.uint64(move), np.uint64(min(move + _BLOCK, high) - 1)):
         chance -= tables[k, m]
         move += chance >= 0
     while move > low and tables[k, move] == 0:  # rounding can overshoot the last legal move
@@ -103,7 +111,7 @@ def choose(tables: Array, k: int, low: int, high: int, chance: float) -> int:
     return move
 
 
-@kernel
+@inner_kernel
 def play(
     moves: Moves,
     walk: Walk,
