@@ -1,0 +1,230 @@
+"""Training on simulators, judged by exact models and closed forms."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import nn
+
+import dynpg_torch as dp
+from dynpg_torch.problems.catalogue import BermudanPut, LinearQuadratic, LostSales, MaxCall
+from dynpg_torch.runtime.seeds import own_global_rng
+from experiments.results import put_value
+
+
+def never(state):
+    return torch.zeros(len(state), dtype=torch.bool)
+
+
+class Offers(dp.Simulator):
+    """Accept one of four rolls of a die, with actions 5 and 6. The best value is 89/18."""
+
+    horizon, steps = 4, 0
+    observation_space, action_space = Discrete(6, start=1), Discrete(2, start=5)
+
+    def reset(self, n, generator):
+        return torch.randint(1, 7, (n,), generator=generator)
+
+    def step(self, state, action, t, generator):
+        self.steps += len(state)
+        return self.reset(len(state), generator), state * (action == 6), action == 6
+
+
+class Aim(dp.Simulator):
+    """One step that costs the squared distance to `scale * (1 + state)`."""
+
+    horizon, observation_space = 1, Box(-1, 1, (1,), np.float64)
+
+    def __init__(self, scale, low, high):
+        self.scale, self.action_space = scale, Box(low, high, (1,), np.float64)
+
+    def reset(self, n, generator):
+        return 2 * torch.rand(n, 1, generator=generator, dtype=torch.float64) - 1
+
+    def step(self, state, action, t, generator):
+        assert self.action_space.low[0] <= action.min() <= action.max() <= self.action_space.high[0]
+        return state, -(action - self.scale * (1 + state)).square()[:, 0], never(state)
+
+
+class Bids(dp.Simulator):
+    """Bid one of 40 amounts, up to what the state allows, and earn it."""
+
+    horizon = 2
+    observation_space, action_space = Box(0, 39, (1,), np.int64), Discrete(40)
+
+    def reset(self, n, generator):
+        return 13 * torch.randint(4, (n, 1), generator=generator)
+
+    def action_mask(self, state, t):
+        return torch.arange(40) <= state
+
+    def step(self, state, action, t, generator):
+        assert (action <= state[:, 0]).all()
+        return state, action, never(state)
+
+
+def percent_over(problem, policy):
+    result = dp.evaluate(problem.tabular(), problem.orders(policy))
+    return -100 * result.gap / result.value
+
+
+def test_max_call_nears_the_published_bound_at_a_cost_linear_in_the_horizon(fit):
+    model = fit(dp.DynPG(MaxCall(2), batch_size=30_000, steps=40))
+    result = dp.evaluate(model.problem, model.policy, episodes=300_000)
+    assert 13.895 * 0.995 - 3 * result.stderr < result.value < 13.91 + 3 * result.stderr
+    assert model.stage == 10 and model.env_steps < 4.1 * 30_000 * 10
+
+
+def test_a_put_is_priced(fit):
+    put = BermudanPut(dates_per_year=10)
+    model = fit(dp.DynPG(put, batch_size=30_000, steps=30))
+    assert put_value(put, model.policy) == pytest.approx(put_value(put), abs=0.01)
+
+
+@pytest.mark.parametrize("algorithm", [dp.DynPG, dp.DynAC])
+@pytest.mark.parametrize("criterion", [{"horizon": 5}, {"discount": 0.7}])
+def test_lost_sales_nears_the_optimum(fit, algorithm, criterion):
+    problem = LostSales(1, demand=2, **criterion)
+    model = fit(algorithm(problem, batch_size=16_384, steps=30))
+    assert percent_over(problem, model.policy) < 1
+    assert (model.stack is None) == (algorithm is dp.DynAC and problem.horizon is None)
+
+
+def test_control_nears_the_riccati_cost(fit):
+    problem = LinearQuadratic(horizon=4)
+    result = dp.evaluate(problem, fit(dp.DynPG(problem, batch_size=2048, steps=40)).policy)
+    assert -result.value == pytest.approx(problem.optimal_cost(), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("scale", "low", "high"), [(500, -np.inf, np.inf), (30, 0, np.inf), (1, 0.5, 1.5), (1, -50, 50)]
+)
+def test_continuous_actions_find_their_scale_and_their_bounds(fit, scale, low, high):
+    policy = fit(dp.DynPG(Aim(scale, low, high), batch_size=2048, steps=60)).policy
+    state = torch.tensor([[-0.8], [0.0], [0.8]])
+    wanted = (scale * (1 + state)).clamp(low, high).double()
+    assert torch.allclose(policy.act(state, 0), wanted, atol=0.04 * scale)
+
+
+def test_masks_hold_among_many_actions(fit):
+    model = fit(dp.DynPG(Bids(), batch_size=2048, steps=60))
+    state = torch.tensor([[0], [13], [26], [39]])
+    bids = model.policy.act(state, 0, Bids().action_mask(state, 0))
+    assert (state[:, 0] - bids).abs().max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        (dp.DynPG, {"batch_size": 4096}),
+        (dp.DynNPG, {"batch_size": 4096, "policy": "mlp", "steps": 30}),
+        (dp.DynAC, {"batch_size": 4096}),
+        (dp.DynPG, {"preset": "paper", "lr": 3.0, "steps": 40}),
+        (dp.DynAC, {"preset": "paper", "lr": 3.0, "steps": 40}),
+        (dp.DynNPG, {"preset": "paper", "steps": 10}),
+        (dp.DynPG, {"optimizer": lambda p: dp.HeavyBall(p, 1.0, 0.5), "steps": 40}),
+        (dp.DynPG, {"update": "mirror", "steps": 3}),
+        (dp.SimPG, {"steps": 40}),
+        (dp.SimPG, {"steps": 60, "policy": "mlp", "batch_size": 512}),
+        (dp.SimPG, {"preset": "paper", "lr": 10.0, "steps": 80}),
+    ],
+)
+def test_every_finite_method_learns_when_to_accept(fit, algorithm, settings):
+    problem = Offers()
+    model = fit(algorithm(problem, **settings))
+    assert model.env_steps == problem.steps
+    assert dp.evaluate(problem, model.policy, episodes=20_000).value > 89 / 18 - 0.1
+    loss, parameters = model.stage_objective()
+    assert all(g.isfinite().all() for g in torch.autograd.grad(loss(), parameters))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        (dp.PG, {"steps": 40}),
+        (dp.NPG, {"steps": 12}),
+        (dp.HPMD, {"steps": 8}),
+        (dp.HPMD, {"steps": 8, "divergence": "euclidean"}),
+        (dp.DynPG, {"steps": 20, "stages": 6}),
+        (dp.DynPG, {"preset": "paper", "lr": 2.0, "steps": 40, "stages": 3}),
+    ],
+)
+def test_every_discounted_method_learns_a_model_from_samples(fit, random_mdp, algorithm, settings):
+    mdp = random_mdp(discount=0.5, masked=True)
+    model = fit(algorithm(mdp, "mlp", "sampled", batch_size=512, **settings))
+    assert dp.evaluate(mdp, model.policy).gap < 0.02
+
+
+def test_a_users_modules_serve_as_policy_and_critic_and_are_left_alone(fit):
+    with own_global_rng(0):
+        actor = nn.Sequential(nn.Linear(1, 16), nn.Dropout(0.01), nn.Tanh(), nn.Linear(16, 2))
+        critic = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1), nn.Flatten(0))
+    put, before = BermudanPut(dates_per_year=4), actor[0].weight.clone()
+    model = fit(dp.DynAC(put, actor, critic=critic.double(), batch_size=16_384, steps=80))
+    assert put_value(put, model.policy) == pytest.approx(put_value(put), abs=0.02)
+    assert torch.equal(actor[0].weight, before)
+
+
+@pytest.mark.parametrize("algorithm", [dp.DynPG, dp.DynAC, dp.SimPG])
+@pytest.mark.parametrize("budget", [100, 3000])
+def test_the_budget_is_a_hard_cap(fit, algorithm, budget):
+    problem = Offers()
+    model = fit(algorithm(problem, max_env_steps=budget))
+    assert model.done and model.env_steps == problem.steps <= budget
+    assert budget == 100 or dp.evaluate(problem, model.policy, episodes=5000).value > 4.4
+
+
+def test_dynacs_steps_grow_linearly_with_the_horizon(fit):
+    short, long = (
+        fit(dp.DynAC(BermudanPut(dates_per_year=h), batch_size=256, steps=1)) for h in (4, 40)
+    )
+    assert long.gradient_steps == 10 * short.gradient_steps and long.env_steps < 13 * short.env_steps
+
+
+def test_a_nan_reward_late_in_an_episode_stops_training(fit):
+    class Late(BermudanPut):
+        def step(self, state, action, t, generator):
+            after, reward, ended = super().step(state, action, t, generator)
+            return after, reward * (torch.nan if t == 30 else 1), ended
+
+    with pytest.raises(ValueError, match="reward of nan at t=30"):
+        fit(dp.DynPG(Late()))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "problem", "settings"),
+    [
+        (dp.DynPG, MaxCall(2, dates=4), {}),
+        (dp.DynAC, LinearQuadratic(horizon=2), {}),
+        (dp.DynPG, LostSales(1, discount=0.5), {"stages": 5}),
+        (dp.DynPG, MaxCall(2, dates=4), {"update": "gradient"}),
+        (dp.SimPG, LinearQuadratic(horizon=3), {"steps": 14}),
+    ],
+)
+def test_a_resumed_run_is_identical(fit, algorithm, problem, settings):
+    def make():
+        return algorithm(problem, **{"batch_size": 256, "steps": 4, **settings})
+
+    rng = torch.get_rng_state()
+    whole, part = fit(make()), fit(make(), max_steps=3)
+    part.trainer.save_checkpoint("part.ckpt")
+    resumed = fit(algorithm.load_from_checkpoint("part.ckpt", problem=problem))
+    assert not part.done and torch.equal(rng, torch.get_rng_state())
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: dp.DynPG(MaxCall(), critic="mlp"), "has no critic"),
+        (lambda: dp.DynAC(MaxCall(), critic="tabular"), "Discrete observations"),
+        (lambda: dp.DynAC(MaxCall(), critic=nn.Linear(3, 1)), "critic's network"),
+        (lambda: dp.DynPG(MaxCall(), nn.Linear(5, 3)), r"\[n, 2\]"),
+        (lambda: dp.DynPG(MaxCall(), max_env_steps=10), "max_env_steps"),
+        (lambda: dp.DynPG(MaxCall(), hidden=[10**6] * 2), "memory"),
+        (lambda: dp.HPMD(LinearQuadratic(horizon=None, discount=0.9)), "Discrete actions"),
+    ],
+)
+def test_bad_settings_are_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
