@@ -10,6 +10,7 @@ _HOMES = {
     "TabularMDP": "problems.tabular",
     "Simulator": "problems.simulator",
     "check_simulator": "problems.checker",
+    "GymnasiumProblem": "problems.environment",
     "Policy": "policies",
     "save_policy": "policies.saving",
     "load_policy": "policies.saving",

@@ -111,4 +111,14 @@ def _simulated(problem: Simulator, settings: Settings) -> str:
 
 
 def _episodic(problem: Problem, settings: Settings) -> str:
-    raise ValueError("not built yet: Gymnasium environments")
+    if settings.paper:
+        raise ValueError(
+            'preset="paper" starts each stage in states of its own choosing, which reset cannot '
+            "do. Leave it out, or use a TabularMDP or a Simulator."
+        )
+    if settings.algorithm == "HPMD":
+        raise ValueError("HPMD needs a TabularMDP or a Simulator. In an environment, use DynAC.")
+    if settings.algorithm != "DynAC":
+        return "rolled_in.RolledIn"
+    table = settings.policy == "tabular"
+    return "replay_table.ReplayTable" if table else "replay_network.ReplayNetwork"

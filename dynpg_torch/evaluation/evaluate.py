@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from dynpg_torch.evaluation.episodes import evaluate_episodes
 from dynpg_torch.evaluation.result import Evaluation
 from dynpg_torch.evaluation.simulated import evaluate_simulated
 from dynpg_torch.exact import policy_values, solve
+from dynpg_torch.problems.environment import GymnasiumProblem
 from dynpg_torch.problems.problem import Problem
 from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.problems.tabular import TabularMDP
@@ -31,4 +33,6 @@ def evaluate(
         return Evaluation(value, 0.0, max(solve(problem, 1e-10).value - value, 0.0))
     if isinstance(problem, Simulator):
         return evaluate_simulated(problem, policy, deterministic, episodes, seed)
+    if isinstance(problem, GymnasiumProblem):
+        return evaluate_episodes(problem, policy, deterministic, episodes, seed)
     raise ValueError(f"Cannot evaluate on a {type(problem).__name__}.")

@@ -1,0 +1,142 @@
+"""Ways to act while episodes are played."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy import ndarray as Array
+
+from dynpg_torch.estimators.episodes import Behaviour
+from dynpg_torch.policies import DiscreteActions, GaussianActions, Policy
+from dynpg_torch.runtime.seeds import draw_seed
+
+# The chance a step of starting a random run, and its longest length, are drawn for each episode
+# on a log scale, as no one setting suits both balancing and swinging up.
+_CHANCES = (0.05, 0.4)
+_HOLDS = (1.0, 12.0)
+_NOISES = (0.05, 0.7)
+# Noise on a raw action far past this would be lost in the squashing.
+_RESPONSIVE = 2.0
+
+
+def following(policy: Policy, generator: torch.Generator | None = None) -> Behaviour:
+    """Take the policy's likeliest actions, or sample them if there is a `generator`."""
+    head, device, timed = policy.actions, policy.device, policy.horizon is not None
+
+    @torch.inference_mode()
+    def act(x: Array, t: list[int], mask: Array | None, numbers: list[int]) -> Array:
+        outputs = policy.outputs(
+            torch.from_numpy(x).to(device),
+            torch.tensor(t, device=device) if timed else None,
+            None if mask is None else torch.from_numpy(mask).to(device),
+        )
+        raw = head.greedy(outputs) if generator is None else head.sample(outputs, generator)
+        return (raw.float() if raw.is_floating_point() else raw).cpu().numpy()
+
+    return act
+
+
+@dataclass
+class _Habit:
+    chance: float
+    hold: float
+    noise: float
+    action: Array | int = 0
+    left: int = 0
+
+
+class Wandering:
+    """Follows a policy, but now and then holds a random action for a few steps.
+
+    Held actions go further than independent ones, which mostly cancel out.
+
+    Args:
+        policy: The policy to follow.
+        generator: Seeds the noise.
+        explores: From an episode's number to whether it wanders at all.
+        lost: No reward has told actions apart yet, so runs may be much longer.
+        blind: Take random actions only.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        generator: torch.Generator,
+        explores: Callable[[int], bool],
+        lost: bool = False,
+        blind: bool = False,
+    ) -> None:
+        self.greedy, self.head = following(policy), policy.actions
+        self.rng = np.random.default_rng(draw_seed(generator))
+        self.explores, self.blind = explores, blind
+        self.holds = (_HOLDS[1], _HOLDS[1] ** 2) if lost else _HOLDS
+        self.habits: dict[int, _Habit | None] = {}
+        if isinstance(self.head, GaussianActions):
+            bounded = (self.head.high - self.head.low).isfinite().flatten().numpy()
+            self.reach = np.where(bounded, _RESPONSIVE, np.inf)
+
+    def __call__(self, x: Array, t: list[int], mask: Array | None, numbers: list[int]) -> Array:
+        """Raw actions for the running episodes."""
+        raw, rng = self.greedy(x, t, mask, numbers), self.rng
+        for row, number in enumerate(numbers):
+            if not t[row]:
+                self.habits[number] = self._habit() if self.explores(number) else None
+            if (habit := self.habits[number]) is None:
+                continue
+            legal = None if mask is None else mask[row]
+            banned = legal is not None and not legal[habit.action]
+            if habit.left and banned:
+                habit.left = 0
+            if not habit.left and rng.random() < habit.chance:
+                habit.left = int(min(1 / (1 - rng.random()), habit.hold))
+                habit.action = self._random(raw[row], legal)
+            if habit.left:
+                raw[row], habit.left = habit.action, habit.left - 1
+            elif raw.ndim > 1:
+                centre = raw[row].clip(-self.reach, self.reach)
+                raw[row] = centre + habit.noise * rng.standard_normal(raw.shape[1])
+        return raw
+
+    def _habit(self) -> _Habit:
+        low, high = np.log([_CHANCES, self.holds, _NOISES]).T
+        chance, hold, noise = np.exp(self.rng.uniform(low, high))
+        return _Habit(1.0 if self.blind else chance, hold, noise)
+
+    def _random(self, greedy: Array, legal: Array | None) -> Array | int:
+        if isinstance(self.head, DiscreteActions):
+            choices = range(self.head.n) if legal is None else legal.nonzero()[0]
+            return int(choices[self.rng.integers(len(choices))])
+        # Without two bounds to draw between, look round the policy's action, in proportion to it.
+        centre = np.where(self.reach < np.inf, 0, greedy)
+        return centre + (1.2 + abs(centre) / 2) * self.rng.standard_normal(len(greedy))
+
+
+class Curious:
+    """Takes the action with the best optimistic Q, which fades as the action is tried.
+
+    Without the fading, a move that leads nowhere would be repeated until the next round.
+
+    Args:
+        q: Optimistic Q [T, S, A], with T = 1 if it does not depend on time.
+        tried: How often each move had been made when `q` was computed, [1 or T, S, A].
+        prize: The reward that `q` credits each move with having won once.
+        generator: Seeds the breaking of ties.
+    """
+
+    def __init__(self, q: Array, tried: Array, prize: float, generator: torch.Generator) -> None:
+        self.q, self.before, self.now, self.prize = q, tried + 1, tried + 1, prize
+        self.rng = np.random.default_rng(draw_seed(generator))
+
+    def __call__(self, x: Array, t: list[int], mask: Array | None, numbers: list[int]) -> Array:
+        """Actions for the running episodes."""
+        times = np.array(t)
+        step = times % len(self.now)
+        now = self.now[step, x]
+        faded = 1 / self.before[step, x] - 1 / now
+        scores = self.q[times % len(self.q), x] - self.prize * (faded + 1e-9 * self.rng.random(now.shape))
+        # A move never made comes first, even one that no mask had allowed before.
+        scores = np.where(now == 1, np.finfo(float).max * self.rng.uniform(0.5, 1, now.shape), scores)
+        actions = (scores if mask is None else np.where(mask, scores, -np.inf)).argmax(1)
+        self.now[step, x, actions] += 1
+        return actions
