@@ -72,6 +72,7 @@ class SaveOnSignal(Callback):
 
     def __init__(self) -> None:
         self.received = 0
+        self.since = 0.0
 
     def on_train_start(self, trainer: Trainer, model: Any) -> None:
         """Take over the two signals."""
@@ -81,9 +82,11 @@ class SaveOnSignal(Callback):
             signal.signal(signal.SIGTERM, self._hold)
 
     def _hold(self, number: int, frame: Any) -> None:
-        if self.received == number == signal.SIGINT:
+        if not self.received:
+            self.received, self.since = number, time.monotonic()
+        # One Ctrl-C can arrive twice: from the terminal, and forwarded by torchrun or make.
+        elif number == signal.SIGINT and time.monotonic() > self.since + 1:
             raise KeyboardInterrupt
-        self.received = number
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:
         """Stop all ranks together if any got a signal."""

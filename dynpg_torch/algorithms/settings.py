@@ -17,7 +17,7 @@ _CHOICES = {
     "preset": ("paper",),
     "update": ("gradient", "natural", "mirror"),
 }
-_COUNTS = ("max_env_steps", "steps", "stages", "batch_size", "runs")
+_COUNTS = ("max_env_steps", "steps", "stages", "batch_size", "runs", "truncation", "record_every")
 _ALWAYS_READ = ("algorithm", "policy", "gradient", "preset", "max_env_steps", "seed")
 
 
@@ -47,7 +47,10 @@ class Settings:
         optimizer: A function from parameters to a torch optimiser.
         scheduler: A function from the optimiser to a torch scheduler, stepped with it.
         entropy: The weight of entropy regularisation.
-        estimator: Which sampled gradient PG uses.
+        estimator: Which sampled gradient PG uses: "truncated" or "geometric".
+        truncation: The most steps in an episode of sampled tabular PG or NPG.
+        initial_logits: The table [S, A] that sampled tabular ascent starts from, in each stage.
+        record_every: Gradient steps between the points of `run_curves`.
         divergence: The mirror step's Bregman divergence.
         schedule: HPMD's step schedule.
         tau: HPMD's regularisation; 0 gives plain policy mirror descent.
@@ -75,6 +78,9 @@ class Settings:
     scheduler: Callable[..., Any] | None = None
     entropy: float | None = None
     estimator: str | None = None
+    truncation: int | None = None
+    initial_logits: Any = None
+    record_every: int | None = None
     divergence: Any = None
     schedule: str | None = None
     tau: float | None = None

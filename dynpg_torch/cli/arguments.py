@@ -109,6 +109,12 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("source", help=_SOURCE)
     export.add_argument("out", type=Path, help="the file to write: .onnx, .pt2 or .csv")
 
+    export.add_argument(
+        "--mask",
+        action=argparse.BooleanOptionalAction,
+        help="add an input for the legal actions; the default if the run's simulator has masks",
+    )
+
     plan = command("plan", "print the steps that the theorems ask for")
     _add_problem(plan, required=True)
     plan.add_argument("--epsilon", type=float, required=True, help="the error allowed")

@@ -40,12 +40,16 @@ def export(arguments: Namespace) -> None:
     """Write a saved policy in another format."""
     _check_format(arguments.out)
     policy, settings = _open(Path(arguments.source))
-    mdp = None
-    if arguments.out.suffix.lower() == ".csv":
-        mdp = instantiate(settings.get("problem"))
-        if not isinstance(mdp, dp.TabularMDP):
-            raise ValueError("A CSV file needs the folder of a run on a tabular problem.")
-    _write(policy, arguments.out, mdp)
+    problem = instantiate(settings["problem"]) if settings else None
+    tabular = isinstance(problem, dp.TabularMDP)
+    if arguments.out.suffix.lower() == ".csv" and not tabular:
+        raise ValueError("A CSV file needs the folder of a run on a tabular problem.")
+    mask = arguments.mask
+    if mask is None:
+        # A tabular problem's mask is inside its policy; any other must be passed in.
+        own = getattr(type(problem), "action_mask", dp.Simulator.action_mask)
+        mask = not tabular and own is not dp.Simulator.action_mask
+    _write(policy, arguments.out, problem, mask)
 
 
 def plan(arguments: Namespace) -> None:
@@ -80,10 +84,12 @@ def _check_format(path: Path | None) -> None:
         raise ValueError(f"Cannot write {path}: its name must end in {', '.join(_FORMATS)}.")
 
 
-def _write(policy: Any, path: Path, mdp: Any) -> None:
+def _write(policy: Any, path: Path, mdp: Any, mask: bool = False) -> None:
     suffix = path.suffix.lower()
     if suffix == ".csv":
         dp.policy_to_csv(policy, mdp, path)
+    elif suffix == ".safetensors":
+        dp.save_policy(policy, path)
     else:
-        (dp.save_policy if suffix == ".safetensors" else dp.export_policy)(policy, path)
-    print(f"Wrote {path}")
+        dp.export_policy(policy, path, mask=mask)
+    print(f"Wrote {path}" + (", with a mask input" if mask and suffix in _FORMATS[2:] else ""))

@@ -111,7 +111,7 @@ class SparseTransitions:
         return out
 
     def take(self, rows: Array) -> "SparseTransitions":
-        """The chain [S, S] made of one row a state."""
+        """The given rows; with one a state, a chain [S, S]."""
         starts = loops.starts_of_rows(self.starts, rows)
         successors, weights = np.empty(starts[-1], starts.dtype), np.empty(starts[-1])
         new = (_unsigned(starts), _unsigned(successors), weights)
@@ -120,9 +120,11 @@ class SparseTransitions:
 
     def mix(self, probabilities: Array) -> "SparseTransitions":
         """The chain [S, S] under action probabilities [S, A]."""
-        weights = self.csr[2] * np.repeat(probabilities.ravel(), np.diff(self.starts))
-        starts = np.ascontiguousarray(self.starts[:: probabilities.shape[1]])
-        return SparseTransitions(starts, self.successors, weights, self.states)
+        rows = np.flatnonzero(probabilities)
+        used = self if len(rows) == probabilities.size else self.take(rows)
+        weights = used.csr[2] * np.repeat(probabilities.ravel()[rows], np.diff(used.starts))
+        firsts = np.append(0, np.count_nonzero(probabilities, axis=1).cumsum())
+        return SparseTransitions(used.starts[firsts], used.successors, weights, self.states)
 
 
 class DenseTransitions:

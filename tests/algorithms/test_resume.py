@@ -53,9 +53,9 @@ def assert_identical(first, second):
     assert first.error_bound == second.error_bound
 
 
-def resume(model, path):
+def resume(model, path, **options):
     quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    Trainer(accelerator="cpu", **dict.fromkeys(quiet, False)).fit(model, ckpt_path=path)
+    Trainer(accelerator="cpu", **dict.fromkeys(quiet, False), **options).fit(model, ckpt_path=path)
     return model
 
 
@@ -63,13 +63,14 @@ def resume(model, path):
 @pytest.mark.parametrize(("name", "criterion", "options"), RUNS, ids=lambda x: str(x)[:40])
 def test_a_resumed_run_is_bit_identical(name, criterion, options, random_mdp, fit):
     algorithm, mdp = getattr(dp, name), random_mdp(masked=True, **criterion)
-    whole = fit(algorithm(mdp, seed=5, **options), callbacks=[SaveEachChunk()])
+    whole = fit(algorithm(mdp, seed=5, **options), callbacks=[SaveEachChunk()], max_steps=8)
     last = whole.learner.chunks
-    assert_identical(whole, resume(algorithm(mdp, **options), f"{max(2 * last // 3, 1)}.ckpt"))
+    path = f"{max(2 * last // 3, 1)}.ckpt"
+    assert_identical(whole, resume(algorithm(mdp, **options), path, max_steps=8))
     code = {key: value for key, value in options.items() if callable(value)}
     for chunk in ((last + 1) // 2, last):
         loaded = algorithm.load_from_checkpoint(f"{chunk}.ckpt", problem=mdp, **code)
-        assert_identical(whole, fit(loaded))
+        assert_identical(whole, fit(loaded, max_steps=8 - chunk))
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 1), (signal.SIGTERM, 143)])

@@ -3,7 +3,7 @@
 import math
 import warnings
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from dynpg_torch.algorithms.learners.mirror_rules import update_of
 from dynpg_torch.algorithms.learners.one_stage import ExactOneStage
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.kernels.policy_gradient import ascend_policy
+from dynpg_torch.policies import Table
 from dynpg_torch.problems.tabular import TabularMDP
 from dynpg_torch.updates.batch import objective
 from dynpg_torch.updates.descent import trainable
@@ -128,7 +129,9 @@ class GradientAscent(ExactOneStage):
         mdp, target = self.problem, math.inf
         if self.averaged and self.epsilon:
             target = float(self.mu @ self.optimum.values) - self.epsilon
-        logits = self.policy.network.logits.numpy().reshape(-1, mdp.states, mdp.actions)
+        logits = (
+            cast(Table, self.policy.network).logits.numpy().reshape(-1, mdp.states, mdp.actions)
+        )
         taken = ascend_policy(
             *self._model, self.mu, float(self.entropy), logits, float(self.lr), count, target
         )

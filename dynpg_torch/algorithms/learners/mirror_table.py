@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from dynpg_torch import theory
 from dynpg_torch.algorithms.learners.mirror_rules import divergence_of, homotopy_of, schedule_of
 from dynpg_torch.algorithms.learners.one_stage import ExactOneStage
 from dynpg_torch.algorithms.settings import Settings
+from dynpg_torch.policies import Table
 from dynpg_torch.problems.tabular import TabularMDP
 from dynpg_torch.updates.mirror import largest_step, mirror_step
 
@@ -55,13 +57,19 @@ class MirrorTable(MirrorSteps):
 
     def __init__(self, problem: TabularMDP, settings: Settings) -> None:
         super().__init__(problem, settings)
-        self.calm, self.held = 0, None
+        self.calm = 0
+        self.held: Array | None = None
         self.levels = self.homotopy.tau > 0
         if self.schedule == "constant":
             self.default_epsilon(self.reward / 100)
             self.forecast(1 / self.homotopy.lr + self.homotopy.tau, natural=True)
         elif not (self.levels or self.entropy):
             self.default_epsilon(1e-8 * min(1.0, self.reward))
+
+    @property
+    def logits(self) -> torch.Tensor:
+        """A view [T * S, A] of the table."""
+        return cast(Table, self.policy.network).weight.detach()
 
     def chunk_size(self) -> int:
         """Steps on a held Q need no evaluation, so they are not worth a point each."""
@@ -70,7 +78,7 @@ class MirrorTable(MirrorSteps):
     def take_steps(self, count: int, generator: torch.Generator) -> bool:
         """Take mirror steps."""
         if self.held is not None:
-            return self._level_ties(count)
+            return self._level_ties(self.held, count)
         for _ in range(count):
             now = self.now
             ties = theory.tie_tolerance(self.problem, now.best)
@@ -92,7 +100,7 @@ class MirrorTable(MirrorSteps):
 
     def _step(self, q: Array, tolerance: Array) -> bool:
         """Step the table, and say whether a larger step would have done the same."""
-        logits = self.policy.network.weight.detach()
+        logits = self.logits
         step, keep = self.weights()
         margin = 0.0 if self.entropy else torch.from_numpy(tolerance).view(-1, 1)
         values = torch.from_numpy(q).view_as(logits)
@@ -100,15 +108,15 @@ class MirrorTable(MirrorSteps):
         self.moved()
         return keep == 0 if self.entropy else step >= largest_step(margin)
 
-    def _level_ties(self, count: int) -> bool:
-        best = self.held.max(-1)
+    def _level_ties(self, q: Array, count: int) -> bool:
+        best = q.max(-1)
         ties = theory.tie_tolerance(self.problem, best)
-        tied = self.held >= (best - ties)[..., None]
+        tied = q >= (best - ties)[..., None]
         limit = torch.from_numpy(tied / tied.sum(-1, keepdims=True)).flatten(0, 1)
-        logits = self.policy.network.weight.detach()
+        logits = self.logits
         for _ in range(count):
             before = logits.clone()
-            still = self._step(self.held, ties) and logits.equal(before)
+            still = self._step(q, ties) and logits.equal(before)
             if self.limit < math.inf and still:
                 # Every later step would repeat this one bit for bit.
                 self.moved(int(self.limit) - self.step)

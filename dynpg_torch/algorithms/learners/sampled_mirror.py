@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from dynpg_torch.algorithms.learners.mirror_rules import divergence_of
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.model import all_logits
 from dynpg_torch.estimators.tabular import Sampler
-from dynpg_torch.policies import make_network, make_policy
+from dynpg_torch.policies import Table, make_network, make_policy
 from dynpg_torch.problems.tabular import TabularMDP
 from dynpg_torch.runtime.seeds import draw_seed
 from dynpg_torch.updates.mirror import Homotopy, mirror_step
@@ -121,7 +122,7 @@ class SampledMirror(Learner):
         legal = self.problem.at(0).rewards > -np.inf
         q = torch.from_numpy(np.where(legal, self.sums / max(self.count, 1), -np.inf))
         step, keep = self.homotopy.at(self.step)
-        logits = self.policy.network.logits
+        logits = cast(Table, self.policy.network).logits
         logits.copy_(mirror_step(logits, q, self.divergence, share * step, keep**share))
         self.sums, self.count = np.zeros_like(self.sums), 0
         self.step += 1
