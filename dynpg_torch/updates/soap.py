@@ -85,6 +85,8 @@ class Soap:
         self.first.lerp_(self.gradient, 1 - _MOMENTUM)
         self.second.lerp_(self.gradient.square_(), 1 - _MEMORY)
         torch.div(self.first, self.second.sqrt().add_(1e-8), out=self.direction)
+        # Momentum turned into a new basis can land where the second moment is still 0.
+        self.direction.clamp_(-2, 2)
         rate *= math.sqrt(1 - _MEMORY**self.steps) / (1 - _MOMENTUM**self.steps)
         for i, (parameter, move) in enumerate(zip(self.parameters, self.directions, strict=True)):
             pace = 1.0
