@@ -8,6 +8,13 @@ nav:
   - Use: [training.md, command-line.md, checkpoints.md, policies.md, runs.md, docker.md]
   - Algorithms:
       - algorithms/index.md
+      - algorithms/dynpg.md
+      - algorithms/dynac.md
+      - algorithms/dynnpg.md
+      - algorithms/simpg.md
+      - algorithms/pg.md
+      - algorithms/npg.md
+      - algorithms/hpmd.md
   - Theory: [theory.md, diagnostics.md]
   - Results: [performance.md, results-simulators.md, gallery.md]
   - Reference: [api.md, architecture.md]
