@@ -71,6 +71,13 @@ def uniform(key: np.uint64, index: int) -> float:
     return np.int64(split(key, index) >> np.uint64(11)) * 2.0**-53
 
 
+@kernel
+def normal(key: np.uint64, index: int) -> float:
+    """A standard normal variable, from numbers `index` and `index + 1` of the stream `key`."""
+    radius = np.sqrt(-2 * np.log(1 - uniform(key, index)))
+    return radius * np.cos(2 * np.pi * uniform(key, index + 1))
+
+
 @inner_kernel
 def first_row(moves: Moves, k: int) -> int:
     """The row of move 0 with `k` steps left after it."""
@@ -152,8 +159,7 @@ def play(
             outcome = find(cumulative, outcome, stop, uniform(key, 4 * steps + 1))
         reward = payouts[outcome]
         if noise[move]:
-            radius = np.sqrt(-2 * np.log(1 - uniform(key, 4 * steps + 2)))
-            reward += noise[move] * radius * np.cos(2 * np.pi * uniform(key, 4 * steps + 3))
+            reward += noise[move] * normal(key, 4 * steps + 2)
         if walk.entropy:
             reward -= walk.entropy * np.log(max(tables[k, move], 1e-300))
         taken[steps], returns[steps] = move, reward

@@ -6,10 +6,8 @@ import torch
 from scipy import special
 
 import dynpg_torch as dp
-from dynpg_torch.estimators.replay import Replay
 from dynpg_torch.estimators.tabular import Sampler
 from dynpg_torch.kernels.sampled_ascent import _exp
-from dynpg_torch.runtime.ranks import Ranks
 
 RUNS, DISCOUNT = 400, 0.6
 LOGITS = np.random.default_rng(3).normal(size=(5, 3))
@@ -32,7 +30,11 @@ def sampled_gradients(fit, name, mdp, **options):
     seen = []
     options = {"preset": "paper", "steps": 1, "batch_size": 500, "runs": RUNS, **options}
     algorithm = getattr(dp, name)
-    fit(algorithm(mdp, optimizer=lambda p: Recorder(p, seen), initial_logits=LOGITS, mu=MU, **options))
+    fit(
+        algorithm(
+            mdp, optimizer=lambda p: Recorder(p, seen), initial_logits=LOGITS, mu=MU, **options
+        )
+    )
     return Sampler(mdp).table(np.stack(seen), 0.0)
 
 
@@ -171,20 +173,6 @@ def test_monte_carlo_q_matches_the_exact_one():
     q, steps = Sampler(mdp).q(policy, 3000, 30, seed=1)
     assert q == pytest.approx(dp.exact.q_values(mdp, dp.exact.policy_values(mdp, policy)), abs=0.06)
     assert 36 * 3000 < steps < 36 * 3000 * 30
-
-
-def test_bulk_draws_have_the_moments_of_single_steps():
-    transitions, payouts = np.full((2, 1, 2), [0.25, 0.75]), np.full((2, 1, 2), [4.0, 0.0])
-    mdp = dp.TabularMDP(transitions, payouts, discount=0.5, layout="SAS", reward_noise=2.0)
-    replay, runs = Replay(Sampler(mdp), 4000), np.arange(4000)
-    for keys in ((0,), (1,)):
-        replay.draw(runs, 10, keys, Ranks())
-    # A reward has mean 1, variance 3 + 4, and so mean square 8.
-    assert (replay.counts.sum(1) == 20).all()
-    assert replay.counts[:, 0].var() == pytest.approx(10 * 0.25 * 0.75, rel=0.08)
-    assert replay.totals.mean() == pytest.approx(10, rel=0.03)
-    assert replay.totals.var() == pytest.approx(70, rel=0.06)
-    assert replay.squares.mean() == pytest.approx(80, rel=0.03)
 
 
 @pytest.mark.parametrize("name", ["DynPG", "DynAC", "SimPG"])

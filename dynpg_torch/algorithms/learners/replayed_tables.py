@@ -8,7 +8,7 @@ from numpy import ndarray as Array
 
 from dynpg_torch.algorithms.learners.table_runs import TableRuns
 from dynpg_torch.algorithms.settings import Settings
-from dynpg_torch.estimators.replay import Replay
+from dynpg_torch.estimators.move_samples import MoveSamples
 from dynpg_torch.kernels.compile import spread
 from dynpg_torch.kernels.replay import GREEDY, NATURAL, PROJECTED, Plan, train_runs
 from dynpg_torch.problems.tabular import TabularMDP
@@ -38,14 +38,14 @@ class ReplayedTables(TableRuns):
     reads = frozenset({"epsilon", "stages", "runs"})
     remembered = (
         *TableRuns.remembered,
-        *("replay", "rounds", "running", "q", "values", "steps", "norms"),
+        *("samples", "rounds", "running", "q", "values", "steps", "norms"),
     )
 
     def __init__(self, problem: TabularMDP, settings: Settings) -> None:
         super().__init__(problem, settings, greedy=settings.backward)
         if settings.stages and not settings.backward:
             raise ValueError(f"{settings.algorithm} has one stage: leave out stages.")
-        self.replay = Replay(self.sampler, self.runs)
+        self.samples = MoveSamples(self.sampler, self.runs)
         self.allocate(problem.horizon or 1, problem.horizon or 1)
         self.rounds, self.running, self.q = 0, np.arange(self.runs), np.zeros(0)
         self.values = np.zeros((self.runs, problem.states + 1))
@@ -71,19 +71,20 @@ class ReplayedTables(TableRuns):
         if not self.points:
             self.record(self.steps, gradient_norm=self.norms)
         runs, draws = self.running, _GROWTH**self.rounds
-        steps = int(min(draws * len(self.replay.rows) - self.env_steps, max(self.budget, 0)))
-        self.replay.draw(runs, steps, (self.rounds, self.settings.seed), self.ranks)
+        steps = int(min(draws * len(self.samples.rows) - self.env_steps, max(self.budget, 0)))
+        self.samples.draw(runs, steps, self.settings.seed)
         self.spent[runs] += steps
         self.env_steps, self.rounds = self.env_steps + steps, self.rounds + 1
 
-        sample = self.replay.estimates(runs)
+        # Shrunk means could agree from round to round while both are wrong, so none is compared.
+        sample = self.samples.estimates(runs, shrink=_GROWTH * draws < _FEWEST_DRAWS)
         if self.greedy:
             self.values[runs] = 0
         q, passes, sizes = self._train(self.plan, runs, sample, self.tables, self.values)
         self.steps[runs] += passes * ((self.problem.horizon or 1) if self.greedy else 1)
         going = np.full(len(runs), draws < _MOST_DRAWS)
         q, shortfalls = self._centred(q)
-        if draws >= _FEWEST_DRAWS and self.env_steps >= draws * len(self.replay.rows):
+        if draws >= _FEWEST_DRAWS and self.env_steps >= draws * len(self.samples.rows):
             # A move that trails by more than it has changed is not in doubt.
             doubt = (abs(q - self.q) - shortfalls).max(1)
             going &= doubt > (self.settings.epsilon or _SETTLED * sizes)
