@@ -118,6 +118,8 @@ def _episodic(problem: Problem, settings: Settings) -> str:
         )
     if settings.algorithm == "HPMD":
         raise ValueError("HPMD needs a TabularMDP or a Simulator. In an environment, use DynAC.")
+    if not settings.backward:
+        return "whole_episodes.WholeEpisodes"
     if settings.algorithm != "DynAC":
         return "rolled_in.RolledIn"
     table = settings.policy == "tabular"

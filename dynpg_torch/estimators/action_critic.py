@@ -84,10 +84,14 @@ class ActionCritic(nn.Module):
         assert isinstance(self.network.body, MLP)
         return self.network.body.layers
 
+    def inputs(self, visits: Visits) -> Tensor:
+        """What the body is given [n, ...] at each row."""
+        return self.network.inputs(visits.x, visits.clock)
+
     @torch.no_grad()
     def outputs(self, visits: Visits) -> Tensor:
         """The outputs [c, n] at each row."""
-        return self.network(visits.x, visits.t).T.contiguous()
+        return self.network(visits.x, visits.clock).T.contiguous()
 
     def shape_features(
         self, inputs: Tensor, rows: Tensor, targets: Tensor, readout: Readout, descent: Descent
@@ -141,7 +145,9 @@ def spread_network(
     indexed = observations.states is not None and horizon is None
     size = torch.Size(observations.shape).numel() + (TIME_FEATURES if horizon else 0)
     body = MLP(size, width, hidden, activation, indexed)
-    first, *others = (layer for layer in body.layers[:-1] if isinstance(layer, nn.Linear | nn.Embedding))
+    first, *others = (
+        layer for layer in body.layers[:-1] if isinstance(layer, nn.Linear | nn.Embedding)
+    )
     if isinstance(first, nn.Linear):
         active = size if observations.states is None else 1 + TIME_FEATURES
         nn.init.normal_(first.weight, std=_FIRST_GAIN / active**0.5)

@@ -14,7 +14,7 @@ from numpy import ndarray as Array
 
 from dynpg_torch.estimators.visits import Visits
 from dynpg_torch.policies import DiscreteActions, Observations
-from dynpg_torch.policies.actions import actions_of
+from dynpg_torch.policies.actions import Actions, actions_of
 from dynpg_torch.policies.observations import describe_space
 from dynpg_torch.problems.environment import GymnasiumProblem, time_limits
 from dynpg_torch.runtime.seeds import draw_seed
@@ -55,6 +55,7 @@ class Environments:
         self.head = actions_of(problem.action_space)
         self._discrete = isinstance(self.head, DiscreteActions)
         self._all_legal = np.ones(self.head.n * self._discrete, bool)
+        self._to_space = _converter(self.head)
         self._copies: list[gym.Env] = []
         self._mask_methods: dict[int, Callable[[], Any]] = {}
         self._limits: list[tuple[Any, int]] = []
@@ -130,11 +131,7 @@ class Environments:
             np.array([episode.masks[-1] for episode in running]) if masked else None,
             [episode.number for episode in running],
         )
-        if isinstance(self.head, DiscreteActions):
-            actions = (raw + self.head.start).tolist()
-        else:
-            actions = self.head.to_space(torch.tensor(raw)).numpy()
-        for episode, chosen, action in zip(running, raw, actions, strict=True):
+        for episode, chosen, action in zip(running, raw, self._to_space(raw), strict=True):
             result = episode.env.step(action)
             if len(result) != 5:
                 raise ValueError("step must return (obs, reward, terminated, truncated, info).")
@@ -179,6 +176,9 @@ class Environments:
             if not 0 <= index < states:
                 raise ValueError("it is out of range")
             return index
+        if spec["kind"] == "box":
+            dtype = np.float64 if spec["dtype"] == "float64" else np.float32
+            return _finite(np.array(obs, dtype).reshape(spec["shape"]))
         parts = []
         for path, leaf in self.observations.leaves:
             part = np.array(reduce(getitem, path, obs), float).reshape(leaf["shape"])
@@ -186,12 +186,8 @@ class Environments:
                 part = part.ravel() - leaf["start"]
                 if not ((part >= 0) & (part < leaf["n"])).all():
                     raise ValueError("it is out of range")
-            elif not np.isfinite(part).all():
-                raise ValueError("it holds NaN or infinity")
             parts.append(part)
-        if spec["kind"] != "box":
-            return np.concatenate(parts, axis=None)
-        return parts[0] if spec["dtype"] == "float64" else parts[0].astype(np.float32)
+        return _finite(np.concatenate(parts, axis=None))
 
     def _visits(self, played: list[_Episode]) -> Visits:
         blank = np.int64(0) if self._discrete else np.zeros(self.head.n, np.float32)
@@ -212,11 +208,33 @@ class Environments:
         return Visits(*(torch.from_numpy(np.array(column)) for column in columns))
 
 
+def _converter(head: Actions) -> Callable[[Array], Any]:
+    """`head.to_space` for arrays. The usual cases avoid torch, which would cost more than a step."""
+    if isinstance(head, DiscreteActions):
+        return lambda raw: (raw + head.start).tolist()
+    low, high = (bound.numpy().astype(head.dtype) for bound in (head.low, head.high))
+    if not np.isfinite([low, high]).all():
+        return lambda raw: head.to_space(torch.tensor(raw)).numpy()
+    centre, radius = low / 2 + high / 2, high / 2 - low / 2
+
+    def squashed(raw: Array) -> Array:
+        inside = np.tanh(raw.astype(low.dtype)).reshape(len(raw), *low.shape)
+        return np.minimum(np.maximum(centre + radius * inside, low), high)
+
+    return squashed
+
+
 def _reset(env: gym.Env, seed: int) -> tuple[Any, dict[str, Any]]:
     result = env.reset(seed=seed)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise ValueError("reset must return (obs, info), where info is a dict.")
     return result
+
+
+def _finite(row: Array) -> Array:
+    if np.count_nonzero(np.isfinite(row)) < row.size:
+        raise ValueError("it holds NaN or infinity")
+    return row
 
 
 def _checked_reward(reward: Any) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy import ndarray as Array
 
-from dynpg_torch.estimators.episodes import Behaviour
+from dynpg_torch.estimators.acting import following
 from dynpg_torch.policies import DiscreteActions, GaussianActions, Policy
 from dynpg_torch.runtime.seeds import draw_seed
 
@@ -18,23 +18,7 @@ _HOLDS = (1.0, 12.0)
 _NOISES = (0.05, 0.7)
 # Noise on a raw action far past this would be lost in the squashing.
 _RESPONSIVE = 2.0
-
-
-def following(policy: Policy, generator: torch.Generator | None = None) -> Behaviour:
-    """Take the policy's likeliest actions, or sample them if there is a `generator`."""
-    head, device, timed = policy.actions, policy.device, policy.horizon is not None
-
-    @torch.inference_mode()
-    def act(x: Array, t: list[int], mask: Array | None, numbers: list[int]) -> Array:
-        outputs = policy.outputs(
-            torch.from_numpy(x).to(device),
-            torch.tensor(t, device=device) if timed else None,
-            None if mask is None else torch.from_numpy(mask).to(device),
-        )
-        raw = head.greedy(outputs) if generator is None else head.sample(outputs, generator)
-        return (raw.float() if raw.is_floating_point() else raw).cpu().numpy()
-
-    return act
+_BLIND_SHARE = 0.3
 
 
 @dataclass
@@ -69,39 +53,42 @@ class Wandering:
     ) -> None:
         self.greedy, self.head = following(policy), policy.actions
         self.rng = np.random.default_rng(draw_seed(generator))
-        self.explores, self.blind = explores, blind
-        self.holds = (_HOLDS[1], _HOLDS[1] ** 2) if lost else _HOLDS
-        self.habits: dict[int, _Habit | None] = {}
+        self.explores, self.lost, self.blind = explores, lost, blind
+        self.habits: dict[int, _Habit] = {}
         if isinstance(self.head, GaussianActions):
             bounded = (self.head.high - self.head.low).isfinite().flatten().numpy()
             self.reach = np.where(bounded, _RESPONSIVE, np.inf)
 
     def __call__(self, x: Array, t: list[int], mask: Array | None, numbers: list[int]) -> Array:
         """Raw actions for the running episodes."""
-        raw, rng = self.greedy(x, t, mask, numbers), self.rng
+        raw = self.greedy(x, t, mask, numbers)
         for row, number in enumerate(numbers):
-            if not t[row]:
-                self.habits[number] = self._habit() if self.explores(number) else None
-            if (habit := self.habits[number]) is None:
-                continue
-            legal = None if mask is None else mask[row]
-            banned = legal is not None and not legal[habit.action]
-            if habit.left and banned:
-                habit.left = 0
-            if not habit.left and rng.random() < habit.chance:
-                habit.left = int(min(1 / (1 - rng.random()), habit.hold))
-                habit.action = self._random(raw[row], legal)
-            if habit.left:
-                raw[row], habit.left = habit.action, habit.left - 1
-            elif raw.ndim > 1:
-                centre = raw[row].clip(-self.reach, self.reach)
-                raw[row] = centre + habit.noise * rng.standard_normal(raw.shape[1])
+            if not t[row] and self.explores(number):
+                self.habits[number] = self._habit(self.lost, self.blind)
+            if number in self.habits:
+                legal = None if mask is None else mask[row]
+                raw[row] = self._wander(self.habits[number], raw[row], legal)
         return raw
 
-    def _habit(self) -> _Habit:
-        low, high = np.log([_CHANCES, self.holds, _NOISES]).T
-        chance, hold, noise = np.exp(self.rng.uniform(low, high))
-        return _Habit(1.0 if self.blind else chance, hold, noise)
+    def _habit(self, lost: bool, blind: bool) -> _Habit:
+        holds = (_HOLDS[1], _HOLDS[1] ** 2) if lost else _HOLDS
+        low, high = np.log([_CHANCES, holds, _NOISES]).T
+        chance, hold, noise = np.exp(low + (high - low) * self.rng.random(3))
+        return _Habit(1.0 if blind else chance, hold, noise)
+
+    def _wander(self, habit: _Habit, greedy: Array, legal: Array | None) -> Array | int:
+        if legal is not None and not legal[habit.action]:
+            habit.left = 0
+        if not habit.left and self.rng.random() < habit.chance:
+            habit.left = int(min(1 / (1 - self.rng.random()), habit.hold))
+            habit.action = self._random(greedy, legal)
+        if habit.left:
+            habit.left -= 1
+            return habit.action
+        return self._near(greedy, habit.noise) if greedy.ndim else greedy
+
+    def _near(self, greedy: Array, noise: float) -> Array:
+        return greedy.clip(-self.reach, self.reach) + noise * self.rng.standard_normal(len(greedy))
 
     def _random(self, greedy: Array, legal: Array | None) -> Array | int:
         if isinstance(self.head, DiscreteActions):
@@ -110,6 +97,42 @@ class Wandering:
         # Without two bounds to draw between, look round the policy's action, in proportion to it.
         centre = np.where(self.reach < np.inf, 0, greedy)
         return centre + (1.2 + abs(centre) / 2) * self.rng.standard_normal(len(greedy))
+
+
+class Deviating(Wandering):
+    """Rolls in by wandering, takes one random action, and then follows the policy.
+
+    Args:
+        policy: The policy to follow.
+        generator: Seeds the noise.
+        times: The time of an episode's random action is drawn from these.
+
+    Attributes:
+        turns: That time, for each episode played.
+    """
+
+    def __init__(self, policy: Policy, generator: torch.Generator, times: range) -> None:
+        super().__init__(policy, generator, lambda number: True)
+        self.times = times
+        self.turns: list[int] = []
+
+    def __call__(self, x: Array, t: list[int], mask: Array | None, numbers: list[int]) -> Array:
+        """Raw actions for the running episodes."""
+        raw, rng = self.greedy(x, t, mask, numbers), self.rng
+        for row, number in enumerate(numbers):
+            if not t[row]:
+                self.turns.append(self.times[rng.integers(len(self.times))])
+                # Where most actions end an episode, only long runs of one action get far.
+                self.habits[number] = self._habit(*[rng.random() < _BLIND_SHARE] * 2)
+            legal = None if mask is None else mask[row]
+            if t[row] < self.turns[number]:
+                raw[row] = self._wander(self.habits[number], raw[row], legal)
+            elif t[row] == self.turns[number]:
+                near = raw.ndim > 1 and rng.random() < 0.5
+                raw[row] = (
+                    self._near(raw[row], _NOISES[1]) if near else self._random(raw[row], legal)
+                )
+        return raw
 
 
 class Curious:
@@ -134,9 +157,13 @@ class Curious:
         step = times % len(self.now)
         now = self.now[step, x]
         faded = 1 / self.before[step, x] - 1 / now
-        scores = self.q[times % len(self.q), x] - self.prize * (faded + 1e-9 * self.rng.random(now.shape))
+        scores = self.q[times % len(self.q), x] - self.prize * (
+            faded + 1e-9 * self.rng.random(now.shape)
+        )
         # A move never made comes first, even one that no mask had allowed before.
-        scores = np.where(now == 1, np.finfo(float).max * self.rng.uniform(0.5, 1, now.shape), scores)
+        scores = np.where(
+            now == 1, np.finfo(float).max * self.rng.uniform(0.5, 1, now.shape), scores
+        )
         actions = (scores if mask is None else np.where(mask, scores, -np.inf)).argmax(1)
         self.now[step, x, actions] += 1
         return actions

@@ -1,7 +1,7 @@
 """Episodes as flat columns, and sums along them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -66,6 +66,11 @@ class Visits:
         """The indices of the rows where an action was taken."""
         return (~self.last).nonzero()[:, 0]
 
+    @cached_property
+    def clock(self) -> Tensor:
+        """`t` [n], with the latest final rows held back a step, as a network has no time H."""
+        return self.t - (self.last & (self.t == self.t.max().clamp_min(1))).long()
+
     @property
     def lengths(self) -> Tensor:
         """Each episode's number of steps [episodes]."""
@@ -80,19 +85,35 @@ class Visits:
         """The sum of `rows` [n] over each episode [episodes]."""
         return rows.new_zeros(len(self.lengths)).index_add_(0, self.episode, rows)
 
-    def tails(self, discount: float) -> Tensor:
-        """The value [episodes] of each final state, if reward kept its late rate for ever."""
+    def late_rates(self) -> Tensor:
+        """The mean reward [episodes] over the second half of each episode."""
         lengths = self.lengths
         late = self.totals(self.reward * (self.t >= (lengths // 2)[self.episode]))
-        rates = late / (lengths - lengths // 2).clamp_min(1)
-        return rates * ~self.terminal[self.last] / (1 - discount)
+        return late / (lengths - lengths // 2).clamp_min(1)
 
-    def to_go(self, horizon: int | None, discount: float) -> Tensor:
-        """The discounted return [n] from each row. Without a horizon it includes the `tails`."""
+    def to_go(self, discount: float, tails: Tensor | None = None) -> Tensor:
+        """The discounted return [n] from each row.
+
+        Args:
+            discount: The weight of the next step's reward.
+            tails: The value [episodes] of each final state, unless it is terminal; 0 by default.
+        """
         rewards = self.reward.clone()
-        if horizon is None:
-            rewards[self.last] = self.tails(discount)
+        if tails is not None:
+            rewards[self.last] = tails * ~self.terminal[self.last]
         return running_sums(rewards, discount * (~self.last).double(), int(self.t.max()) + 1)
+
+    def returns(self, horizon: int | None, discount: float) -> Tensor:
+        """Discounted returns [episodes]. With no horizon, reward goes on at its late rate."""
+        tails = None if horizon else self.late_rates() / (1 - discount)
+        return self.to_go(discount, tails)[self.t == 0]
+
+    def bandit(self, rows: Tensor, rewards: Tensor) -> "Visits":
+        """The moves at `rows` [r] as episodes of one step, which pay `rewards` [r] and end."""
+        pairs = self.mapped(lambda column: column[rows.repeat_interleave(2)])
+        last = torch.arange(len(pairs)) % 2 == 1
+        paid = rewards.repeat_interleave(2) * ~last
+        return replace(pairs, t=last.long(), reward=paid, last=last, terminal=last)
 
 
 def running_sums(terms: Tensor, carry: Tensor, span: int) -> Tensor:

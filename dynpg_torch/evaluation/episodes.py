@@ -4,8 +4,8 @@ from contextlib import closing
 
 import torch
 
+from dynpg_torch.estimators.acting import following
 from dynpg_torch.estimators.episodes import MOST_COPIES, Environments
-from dynpg_torch.estimators.exploration import following
 from dynpg_torch.evaluation.result import Evaluation
 from dynpg_torch.evaluation.simulated import _check_policy, episode_length
 from dynpg_torch.policies import Policy
@@ -22,7 +22,10 @@ def evaluate_episodes(
     problem: GymnasiumProblem, policy: Policy, deterministic: bool, episodes: int | None, seed: int
 ) -> Evaluation:
     """Play `episodes` in blocks, keeping only their returns."""
-    count, length = _EPISODES if episodes is None else episodes, episode_length(problem, _NEGLIGIBLE)
+    count, length = (
+        _EPISODES if episodes is None else episodes,
+        episode_length(problem, _NEGLIGIBLE),
+    )
     if not isinstance(count, int) or count < 2:
         raise ValueError(f"episodes is {count!r}; a standard error needs a whole number from 2.")
     environments = Environments(problem, length)
@@ -34,6 +37,6 @@ def evaluate_episodes(
         for done in range(0, count, size):
             block = min(size, count - done)
             visits = environments.play(behaviour, generator, min(block, MOST_COPIES), block)
-            blocks.append(visits.to_go(problem.horizon, problem.discount)[visits.t == 0])
+            blocks.append(visits.returns(problem.horizon, problem.discount))
     std, mean = torch.std_mean(torch.cat(blocks))
     return Evaluation(float(mean), float(std) / count**0.5, None, count)

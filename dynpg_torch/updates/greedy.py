@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dynpg_torch.policies import MLP, GaussianActions, Network
+from dynpg_torch.policies.tables import NEVER
 from dynpg_torch.updates.descent import Descent
 
 # Logits are this many times an advantage of ordinary size, so sampling is all but greedy.
@@ -13,6 +14,11 @@ _SHARPNESS = 32.0
 # A raw action this large is within 0.5% of its bound.
 _SATURATED = 3.0
 _LOG_STD = -3.0
+
+
+def rank_logits(q: Tensor) -> Tensor:
+    """Logits [..., A] that are greedy in `q`, yet rank the rest for when a mask bans the best."""
+    return NEVER * q.argsort(dim=-1, descending=True, stable=True).argsort(-1).double()
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ import torch
 
 from dynpg_torch.algorithms.learners.contest import Contest, Entry
 from dynpg_torch.algorithms.learners.episodic import EPISODES_FOR_TARGET, EpisodicLearner
-from dynpg_torch.estimators.exploration import following
+from dynpg_torch.estimators.acting import following
 from dynpg_torch.estimators.visits import Visits
 from dynpg_torch.policies import Policy
 
@@ -36,6 +36,11 @@ class ContestedLearner(EpisodicLearner):
         self.record: list[float] = []
         self.floor = float("inf")
 
+    @property
+    def learning_budget(self) -> float:
+        """The steps left before the end of the budget, which goes to the contest."""
+        return self.budget - _FINAL_SHARE * (self.settings.max_env_steps or 0)
+
     def learn(self, generator: torch.Generator) -> None:
         """Improve `actor`, and `enter` it with some greedy episodes."""
         raise NotImplementedError
@@ -53,7 +58,7 @@ class ContestedLearner(EpisodicLearner):
     def train_round(self, generator: torch.Generator) -> None:
         """Learn, unless it is time to settle the contest; then test a contender again."""
         contest = self.contest
-        final = self.budget < _FINAL_SHARE * (self.settings.max_env_steps or 0)
+        final = self.learning_budget <= 0
         settling = bool(contest.entries) and (final or self._promising(contest.contender))
         if not settling:
             self.learn(generator)

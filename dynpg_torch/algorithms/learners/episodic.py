@@ -69,7 +69,7 @@ class EpisodicLearner(Learner):
     def returns(self, visits: Visits) -> tuple[Tensor, Tensor]:
         """The discounted and the undiscounted returns of the episodes that were played out."""
         whole = ~visits.cut[visits.last]
-        discounted = visits.to_go(self.problem.horizon, self.problem.discount)[visits.t == 0]
+        discounted = visits.returns(self.problem.horizon, self.problem.discount)
         return discounted[whole], visits.totals(visits.reward)[whole]
 
     def train_round(self, generator: torch.Generator) -> None:
@@ -80,10 +80,14 @@ class EpisodicLearner(Learner):
         """Run one round, and stop if the budget is spent or progress has ended."""
         self.curves = {}
         self.train_round(generator)
+        self.done = self.done or self.stalled or self.budget <= 0
+
+    @property
+    def stalled(self) -> bool:
+        """Whether progress has ended."""
         # A budget says how long the user is prepared to wait.
         wait = max(self.patience, 40 * self.longest, (self.settings.max_env_steps or 0) / 2)
-        stalled = self.env_steps - self.progressed > max(wait, 2 * self.progressed)
-        self.done = self.done or stalled or self.budget <= 0
+        return self.env_steps - self.progressed > max(wait, 2 * self.progressed)
 
     def extend(self) -> None:
         """Carry on, with fresh patience."""

@@ -6,13 +6,14 @@ import torch
 from dynpg_torch.algorithms.learners.contest import Entry
 from dynpg_torch.algorithms.learners.episodic import EPISODES_FOR_TARGET, EpisodicLearner
 from dynpg_torch.algorithms.settings import Settings
+from dynpg_torch.estimators.acting import following
 from dynpg_torch.estimators.counted_model import CountedModel
 from dynpg_torch.estimators.counts import Counts
-from dynpg_torch.estimators.exploration import Curious, following
+from dynpg_torch.estimators.exploration import Curious
 from dynpg_torch.estimators.visits import Visits
 from dynpg_torch.policies import Table, make_policy
-from dynpg_torch.policies.tables import NEVER
 from dynpg_torch.problems.environment import GymnasiumProblem
+from dynpg_torch.updates.greedy import rank_logits
 
 # A policy has improved when the model says that it gained this share of its value.
 _WORTHWHILE = 1e-3
@@ -72,7 +73,7 @@ class ReplayTable(EpisodicLearner):
         self._count(self.play(behaviour, generator, self.round_steps))
 
         model = self._fit()
-        self._set_policy(model)
+        self.policy.network.weight.copy_(rank_logits(torch.from_numpy(model.q)).flatten(0, 1))
         self.stage += len(model.q)
         self.gradient_steps += len(model.q)
         self.curves["value"] = model.value
@@ -83,11 +84,6 @@ class ReplayTable(EpisodicLearner):
             self.record = model.q.argmax(2).astype(np.int32)
         if self.settings.target_return is not None:
             self.done = self._earns(self.settings.target_return, generator)
-
-    def _set_policy(self, model: CountedModel) -> None:
-        """Logits that are greedy, yet still rank the other actions for when a mask bans the best."""
-        ranks = (-model.q).argsort(2, kind="stable").argsort(2)
-        self.policy.network.weight.copy_(torch.from_numpy(NEVER * ranks).flatten(0, 1))
 
     def _earns(self, target: float, generator: torch.Generator) -> bool:
         """Whether greedy episodes show the target to be met. It gives up once they fall short."""
