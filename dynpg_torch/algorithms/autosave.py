@@ -47,7 +47,7 @@ class Autosave(Checkpoint):
 
     def save(self, trainer: Trainer) -> None:
         """Write the checkpoint. All ranks must call this."""
-        if trainer.fast_dev_run:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         start = time.monotonic()
         path = self.last_model_path or str(self.path or _new_path(trainer))

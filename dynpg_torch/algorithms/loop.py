@@ -104,8 +104,8 @@ class Algorithm(LightningModule):
     @property
     def run_curves(self) -> dict[str, np.ndarray]:
         """Each curve as an array [runs, points]. Without `runs` there is one row."""
-        if hasattr(self.learner, "run_curves"):
-            return self.learner.run_curves
+        if curves := getattr(self.learner, "run_curves", None):
+            return curves
         names = {name: None for row in self.history for name in row}
         return {name: np.array([[row.get(name, np.nan) for row in self.history]]) for name in names}
 

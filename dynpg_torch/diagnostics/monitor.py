@@ -67,6 +67,7 @@ class GradientDominationMonitor(Callback):
         self._smoothness = LocalSmoothness(sync_on_compute=False)
         self._replay: Replay | None = None
         self._held: _Sample | None = None
+        self._next_report = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Start afresh."""

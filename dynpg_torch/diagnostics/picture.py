@@ -44,7 +44,7 @@ def draw_fit(gaps: np.ndarray, norms: np.ndarray, fit: GradientDomination) -> np
     title = "no estimate of beta"
     if fit.beta and fit.constant and fit.interval and fit.region:
         title = f"beta = {fit.beta:.3f} ({fit.interval[0]:.3f} to {fit.interval[1]:.3f})"
-        line = np.linspace(*np.log10(fit.region), 50)
+        line = np.linspace(math.log10(fit.region[0]), math.log10(fit.region[1]), 50)
         pen.line([place(t, math.log10(fit.constant) + fit.beta * t) for t in line], "crimson", 2)
     pen.text((_LEFT, 6), f"gradient norm; {title}", "black")
     pen.text((_WIDTH // 2 - 20, _HEIGHT - 18), "loss - level", "black")

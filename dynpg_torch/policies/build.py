@@ -102,11 +102,10 @@ def own_network(
 
 def _check_outputs(network: Network, role: str, width: int | None) -> None:
     observations = network.observations
-    shape = observations.spec.get("shape")
     if observations.states is not None:
         x = torch.zeros(2, dtype=torch.int64)
     elif observations.spec["kind"] == "box":
-        x = torch.zeros(2, *shape)
+        x = torch.zeros(2, *observations.spec["shape"])
     else:
         x = torch.zeros(2, sum(math.prod(leaf["shape"]) for _, leaf in observations.leaves))
     sizes = ", ".join(map(str, observations.shape))

@@ -17,7 +17,7 @@ class _Rows(nn.Embedding):
     def __init__(self, states: int, steps: int, width: int, dtype: torch.dtype) -> None:
         _require_table(steps, states, width, dtype)
         weight = torch.zeros(steps * states, width, dtype=dtype)
-        super().__init__(*weight.shape, _weight=weight, _freeze=True)
+        super().__init__(steps * states, width, _weight=weight, _freeze=True)
         self.states = states
 
     def _apply(self, fn: Any, recurse: bool = True) -> "_Rows":

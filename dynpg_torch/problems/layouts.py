@@ -1,6 +1,6 @@
 """Bringing users' arrays to one layout: a matrix whose row `s * A + a` is a move."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from scipy import sparse
 
 from dynpg_torch.runtime.memory import require_memory
 
-Matrix = Array | sparse.csr_array
+Matrix: TypeAlias = Array | sparse.csr_array
 _LAYOUTS = {"sas": "SAS", "quantecon": "SAS", "ass": "ASS", "pymdptoolbox": "ASS"}
 _FORMS = (
     "an array (S, A, S) or (A, S, S), a list of A sparse matrices (S, S), or one sparse matrix "

@@ -52,7 +52,7 @@ def _fit(model: Any) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         # Logging and checkpoints are on, as by default; only printing is off.
-        quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        quiet: dict[str, Any] = {"enable_progress_bar": False, "enable_model_summary": False}
         Trainer(accelerator="cpu", default_root_dir=folder, **quiet).fit(model)
 
 
@@ -192,8 +192,8 @@ def rows(quick: bool) -> list[Row]:
     found.append(_row(f"DynPG: garnet, size {states:,}, {HORIZON} steps", ours, peers, 1))
 
     for *shape, steps in ((7, 2, 5_000_000), (500, 6, 100_000), (100_000, 10, 200)):
-        size = (*shape, steps // (20 if quick else 1))
-        ours = measure("dynpg_torch", our_ascent, *size, repeats=3)
-        peers = [measure("JAX", jax_ascent, *size, repeats=3)]
-        found.append(_row("paper steps: {:,} x {}, {:,} steps".format(*size), ours, peers, 1))
+        sizes = (*shape, steps // (20 if quick else 1))
+        ours = measure("dynpg_torch", our_ascent, *sizes, repeats=3)
+        peers = [measure("JAX", jax_ascent, *sizes, repeats=3)]
+        found.append(_row("paper steps: {:,} x {}, {:,} steps".format(*sizes), ours, peers, 1))
     return found

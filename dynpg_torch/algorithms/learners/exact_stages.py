@@ -84,6 +84,12 @@ class ExactStages(Learner):
         """The time step being trained, or last trained."""
         return max((self.problem.horizon or 0) - 1 - self.stage, 0)
 
+    @property
+    def logits(self) -> torch.Tensor:
+        """The live policy's logits [S, A], where it is a table."""
+        assert isinstance(self.live.network, Table)
+        return self.live.network.logits
+
     def stages_per_chunk(self) -> int:
         """Lightning's own cost per chunk would dwarf a cheap stage."""
         wanted = math.ceil(self.stages / _POINTS) if self.stages else 1 + self.stage // 3
@@ -103,7 +109,7 @@ class ExactStages(Learner):
             self._newest = (self.stage, self.regret, values, achieved)
             bound, converged = self._certify(values, best, achieved)
             if isinstance(self.frozen, TableStack):
-                trained.append(table if self.greedy else self.live.network.logits.numpy().copy())
+                trained.append(table if self.greedy else self.logits.numpy().copy())
             elif self.frozen is not None:
                 self.frozen.push(self.live.network)
             values = achieved
@@ -142,7 +148,7 @@ class ExactStages(Learner):
         q, mu = self.q[rows], self.mu[rows]
         if self.greedy:
             if self.policy is self.live:
-                make_greedy(self.live.network.logits, choice)
+                make_greedy(self.logits, choice)
             # The gradient where the one step starts; where it ends there is none.
             probabilities = (q > -np.inf) / (q > -np.inf).sum(1, keepdims=True)
             entropy = 0.0
