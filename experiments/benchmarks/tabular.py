@@ -6,9 +6,11 @@ Both sides get the same arrays. Building each side's model from them counts as s
 import logging
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
+import psutil
 from scipy import sparse
 
 from experiments.benchmarks.harness import Job, Row, Timing, measure
@@ -75,6 +77,32 @@ def our_dynpg(size: int) -> Job:
         _fit(model := algorithm(mdp))
         seconds = time.perf_counter() - start
         return {"seconds": seconds, **_answer(dp.exact.policy_values(mdp, model.policy, True))}
+
+    return job
+
+
+def our_memory(kind: str, size: int) -> Job:
+    """Building and solving a model: its arrays' size, and the most memory that the job adds."""
+    import dynpg_torch as dp
+
+    dp.solve(dp.TabularMDP(*arrays(kind, 300), None, DISCOUNT))  # compile first
+    matrix, rewards = arrays(kind, size)
+    own = sum(part.nbytes for part in (matrix.data, matrix.indices, matrix.indptr, rewards))
+
+    def job(seed: int) -> dict[str, Any]:
+        process = psutil.Process()
+        peak = before = process.memory_info().rss
+        with ThreadPoolExecutor(1) as pool:
+            work = pool.submit(
+                lambda: dp.solve(dp.TabularMDP(matrix, rewards, None, DISCOUNT), TOLERANCE)
+            )
+            while not wait([work], 0.002).done:
+                peak = max(peak, process.memory_info().rss)
+        return {
+            "own": own / 1e6,
+            "added": (peak - before) / 1e6,
+            "bound": work.result().error_bound,
+        }
 
     return job
 
@@ -190,6 +218,14 @@ def rows(quick: bool) -> list[Row]:
     found.append(_row(f"solve: garnet, size {states:,}, {HORIZON} steps", ours, peers, 2))
     ours = measure("dynpg_torch", our_dynpg, states, repeats=3)
     found.append(_row(f"DynPG: garnet, size {states:,}, {HORIZON} steps", ours, peers, 1))
+
+    for kind, size in (("garnet", 10 * states), ("grid", round((10 * states) ** 0.5))):
+        ours = measure("dynpg_torch", our_memory, kind, size, repeats=1, warm_up=False)
+        own, added, bound = map(ours.answer, ("own", "added", "bound"))
+        job, note = f"memory: {kind}, size {size:,}", f"the arrays take {own:,.0f} MB"
+        found.append(
+            Row(job, added, 3 * own, "3 x the model", 1, bound <= TOLERANCE, "MB", note, [ours])
+        )
 
     for *shape, steps in ((7, 2, 5_000_000), (500, 6, 100_000), (100_000, 10, 200)):
         sizes = (*shape, steps // (20 if quick else 1))

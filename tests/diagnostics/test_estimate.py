@@ -138,15 +138,17 @@ def test_leaves_everything_as_it_was(is_random):
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Dropout(0.5 * is_random))
     inputs, calls, private = torch.randn(8, 2), torch.zeros(()), torch.Generator()
+    # Not an input: the loss's own in-place call would then spoil the pending graph.
+    other = torch.randn(3, 2)
 
     def loss():
         calls.add_(1)
-        inputs[:2].t_()  # changes a view, not the data
+        other[:2].t_()  # changes a view, not the data
         noise = random.random() + np.random.rand() + torch.rand((), generator=private)
         return (network(inputs) - is_random * noise).square().mean()
 
     def state():
-        tensors = [*network.state_dict().values(), network[0].weight.grad, calls, inputs]
+        tensors = [*network.state_dict().values(), network[0].weight.grad, calls, inputs, other]
         tensors += [torch.get_rng_state(), private.get_state()]
         return [t.tolist() for t in tensors], random.getstate(), np.random.get_state()[1:3][1]
 
