@@ -11,6 +11,7 @@ from numpy import ndarray as Array
 
 from dynpg_torch.exact.bellman import expectation, greedy_bound, residual_range, rounding
 from dynpg_torch.exact.chains import chain_of, solve_chain
+from dynpg_torch.exact.held import Held, held_chain
 from dynpg_torch.kernels.sparse import sweep
 from dynpg_torch.problems.dynamics import SparseTransitions
 from dynpg_torch.problems.tabular import TabularMDP
@@ -29,6 +30,7 @@ def optimal_values(mdp: TabularMDP, tol: float) -> tuple[Array, Array, float]:
     actions = ceiling.argmax(1)
     best = expectation(actions, ceiling)
     mixing = mdp.states > _SMALL
+    chain = held_chain(mdp) if mixing else None
     seidel = mixing and isinstance(transitions, SparseTransitions)
     solved, gained, switched = False, np.inf, 1.0
 
@@ -37,10 +39,12 @@ def optimal_values(mdp: TabularMDP, tol: float) -> tuple[Array, Array, float]:
         if bound <= max(tol, 2 * floor) or (solved and gained <= floor):
             break
         needed, before, held = max(tol, floor) / scale, values, actions
-        if mixing:
+        if chain is not None:
             # A policy that is still changing is not worth evaluating well.
             enough = max(needed, bound / scale * switched / 20)
-            values, mixing = _plain_sweeps(mdp, actions, best, enough)
+            chain.switch(actions)
+            values, mixing = _plain_sweeps(chain, best, enough)
+            chain = chain if mixing else None
         elif seidel:
             # From below the optimum, good news spreads in a single sweep.
             low, _ = residual_range(best - values, transitions.leaks)
@@ -50,10 +54,13 @@ def optimal_values(mdp: TabularMDP, tol: float) -> tuple[Array, Array, float]:
             values = solve_chain(chain_of(mdp, actions), discount, rewards)
             # Policy iteration ends when rounding alone decides between actions.
             gained, solved = float((values - before).max()) if solved else np.inf, True
-        # No Q rose by more than the values did, which rules out most actions unseen.
-        rise = discount * residual_range(values - before, transitions.leaks)[1]
-        rise += rounding(transitions.widest, before) + rounding(transitions.widest, values)
-        best, actions = transitions.improve(model.rewards, discount, values, ceiling, rise, held)
+        if chain is None:
+            best, actions = transitions.back_up(model.rewards, discount, values, ceiling)
+        else:
+            # No Q rose by more than the values did, which rules out most actions unseen.
+            rise = discount * residual_range(values - before, transitions.leaks)[1]
+            rise += rounding(transitions.widest, before) + rounding(transitions.widest, values)
+            best, actions = chain.improve(values, ceiling, rise)
         switched = np.count_nonzero(actions != held) / mdp.states
 
     # The optimum lies between best + scale * low and best + scale * high. Where episodes end,
@@ -63,16 +70,13 @@ def optimal_values(mdp: TabularMDP, tol: float) -> tuple[Array, Array, float]:
     return best, actions, bound
 
 
-def _plain_sweeps(
-    mdp: TabularMDP, actions: Array, values: Array, enough: float
-) -> tuple[Array, bool]:
+def _plain_sweeps(chain: Held, values: Array, enough: float) -> tuple[Array, bool]:
     """Sweep until the residual's range is `enough`; also say whether it was shrinking fast."""
-    chain, rewards = chain_of(mdp, actions), expectation(actions, mdp.at(0).rewards)
     spans = []
     for _ in range(_PLAIN_SWEEPS // 2):
-        before = chain.step_chain(rewards, mdp.discount, values)
-        values = chain.step_chain(rewards, mdp.discount, before)
-        low, high = residual_range(values - before, mdp.at(0).transitions.leaks)
+        before = chain.step(values)
+        values = chain.step(before)
+        low, high = residual_range(values - before, chain.model.transitions.leaks)
         spans.append(high - low)
         if spans[-1] <= enough:
             return values, True

@@ -40,10 +40,82 @@ def back_up(
 
 
 @kernel
+def improve(
+    start: int,
+    stop: int,
+    starts: Array,
+    columns: Array,
+    weights: Array,
+    rewards: Array,
+    discount: float,
+    values: Array,
+    ceiling: Array,
+    rise: float,
+    best: Array,
+    choice: Array,
+) -> None:
+    """`back_up` from Q `best` [S] of the actions `choice` [S], and Q <= `ceiling + rise` [S, A]."""
+    actions = rewards.shape[1]
+    for s in range(start, stop):
+        held, top = choice[s], best[s]
+        ceiling[s, held] = -np.inf
+        own = top
+        for a in range(actions):
+            ceiling[s, a] += rise
+            if ceiling[s, a] > top:
+                row, total = np.uint64(s * actions + a), 0.0
+                for k in range(starts[row], starts[row + np.uint64(1)]):
+                    total += weights[k] * values[columns[k]]
+                ceiling[s, a] = rewards[s, a] + discount * total
+                if ceiling[s, a] > top:
+                    top, choice[s] = ceiling[s, a], a
+        ceiling[s, held], best[s] = own, top
+
+
+@kernel
+def room_for_rows(starts: Array, actions: int) -> Array:
+    """The `starts` [S + 1] of a matrix with room for each state's longest row."""
+    room = np.zeros((len(starts) - 1) // actions + 1, starts.dtype)
+    for s in range(len(room) - 1):
+        longest = starts[0]
+        for row in range(s * actions, (s + 1) * actions):
+            longest = max(longest, starts[row + 1] - starts[row])
+        room[s + 1] = room[s] + longest
+    return room
+
+
+@kernel
+def switch_rows(
+    start: int,
+    stop: int,
+    starts: Array,
+    columns: Array,
+    weights: Array,
+    rewards: Array,
+    old: Array,
+    new: Array,
+    new_starts: Array,
+    new_ends: Array,
+    new_columns: Array,
+    new_weights: Array,
+    new_rewards: Array,
+) -> None:
+    """Where actions `new` [S] differ from `old`, copy their rows into the chain `new_*`."""
+    for s in range(start, stop):
+        if new[s] != old[s]:
+            row, to = s * rewards.shape[1] + new[s], np.uint64(new_starts[s])
+            for k in range(starts[row], starts[row + 1]):
+                new_columns[to], new_weights[to] = columns[k], weights[k]
+                to += np.uint64(1)
+            new_ends[s], new_rewards[s] = to, rewards[s, new[s]]
+
+
+@kernel
 def step_chain(
     start: int,
     stop: int,
     starts: Array,
+    ends: Array,
     columns: Array,
     weights: Array,
     rewards: Array,
@@ -54,7 +126,7 @@ def step_chain(
     """Fill `out` [S] with `rewards + discount * P @ values`, for P [S, S]."""
     for s in range(np.uint64(start), np.uint64(stop)):
         total = 0.0
-        for k in range(starts[s], starts[s + np.uint64(1)]):
+        for k in range(starts[s], ends[s]):
             total += weights[k] * values[columns[k]]
         out[s] = rewards[s] + discount * total
 

@@ -1,4 +1,4 @@
-"""One time step of a tabular model. Dense or sparse storage matters only here."""
+"""One time step of a tabular model, stored dense or sparse."""
 
 import zlib
 from dataclasses import dataclass
@@ -92,24 +92,6 @@ class SparseTransitions:
         spread(loops.back_up, self.states, self.size + q.size, *arguments)
         return best, choice
 
-    def improve(
-        self,
-        rewards: Array,
-        discount: float,
-        values: Array,
-        ceiling: Array,
-        rise: float,
-        held: Array,
-    ) -> tuple[Array, Array]:
-        """`back_up`'s result. Short rows stream from memory faster than they can be skipped."""
-        return self.back_up(rewards, discount, values, ceiling)
-
-    def step_chain(self, rewards: Array, discount: float, values: Array) -> Array:
-        """`rewards + discount * P @ values` [S], when there is one row a state."""
-        out = np.empty(self.states)
-        spread(loops.step_chain, len(out), self.size, *self.csr, rewards, discount, values, out)
-        return out
-
     def take(self, rows: Array) -> "SparseTransitions":
         """The given rows; with one a state, a chain [S, S]."""
         starts = loops.starts_of_rows(self.starts, rows)
@@ -153,32 +135,6 @@ class DenseTransitions:
         """Fill `q` [S, A] from next values [S]; return its row maxima and their actions."""
         q[:] = rewards + discount * (self.matrix @ values).reshape(q.shape)
         return q.max(1), q.argmax(1)
-
-    def improve(
-        self,
-        rewards: Array,
-        discount: float,
-        values: Array,
-        ceiling: Array,
-        rise: float,
-        held: Array,
-    ) -> tuple[Array, Array]:
-        """`back_up`'s result, from actions `held` [S] and a bound `ceiling + rise` [S, A] on Q.
-
-        Actions that cannot beat the held one are skipped. `ceiling` becomes the new bound.
-        """
-        ceiling += rise
-        flat, rows = ceiling.ravel(), np.arange(self.states) * ceiling.shape[1] + held
-        flat[rows] = self.take(rows).step_chain(rewards.ravel()[rows], discount, values)
-        rows = np.flatnonzero(ceiling > flat[rows, None])
-        if 4 * len(rows) > len(flat):
-            return self.back_up(rewards, discount, values, ceiling)
-        flat[rows] = self.take(rows).step_chain(rewards.ravel()[rows], discount, values)
-        return ceiling.max(1), ceiling.argmax(1)
-
-    def step_chain(self, rewards: Array, discount: float, values: Array) -> Array:
-        """`rewards + discount * P @ values` [S], when there is one row a state."""
-        return rewards + discount * (self.matrix @ values)
 
     def take(self, rows: Array) -> "DenseTransitions":
         """The chain [S, S] made of one row a state."""

@@ -105,3 +105,16 @@ def test_policies_that_do_not_fit_are_refused(random_mdp):
     ]:
         with pytest.raises(ValueError, match=message):
             dp.evaluate(mdp, policy)
+
+
+@given(st.integers(0, 999), st.sampled_from([0.02, 0.6]))
+def test_skipping_actions_misses_none_with_masks_and_uneven_rows(seed, density):
+    rng = np.random.default_rng(seed)
+    moves = rng.random((210, 6, 210)) * (rng.random((210, 6, 210)) < density)
+    moves[:, :, 0] += 0.01
+    moves /= moves.sum(2, keepdims=True)
+    rewards = np.where(rng.random((210, 6)) < 0.3, -np.inf, rng.normal(size=(210, 6)))
+    rewards[:, 0] = 0
+    solution = dp.solve(dp.TabularMDP(moves, rewards, discount=0.95), 1e-9)
+    backed_up = (rewards + 0.95 * moves @ solution.values).max(1)
+    np.testing.assert_allclose(backed_up, solution.values, rtol=0, atol=2e-9)
