@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 EXPERIMENTS = (
+    "frozen_lake",
     "dice",
     "committal",
     "monomials",

@@ -97,13 +97,15 @@ def stopping_boundary(
 def policy_figures(problem: Any, policy: Policy) -> dict[str, Figure]:
     """The pictures that suit `problem` and are quick to draw, by name.
 
-    A simulator gets a boundary only if it names the action that stops, as `stop_action`.
+    A `TabularMDP` gets a map if each state can have a row of pixels. A simulator gets a boundary
+    only if it names the action that stops, as `stop_action`.
     """
     if not isinstance(problem, TabularMDP):
         stop = getattr(problem, "stop_action", None)
         return {} if stop is None else {"boundary": stopping_boundary(problem, policy, stop)}
     cells = problem.states * problem.actions * min(problem.horizon or 1, _PIXELS)
-    return {"policy": policy_map(problem, policy)} if cells <= _CHEAP_CELLS else {}
+    small = problem.states <= _PIXELS and cells <= _CHEAP_CELLS
+    return {"policy": policy_map(problem, policy)} if small else {}
 
 
 def _thinned(count: int) -> Array:

@@ -103,7 +103,10 @@ def printed_gradients(mdp, geometric):
 
 @pytest.mark.parametrize("estimator", ["truncated", "geometric"])
 def test_pg_is_unbiased_where_its_printed_form_is_not(estimator, fit, random_mdp):
-    mdp = random_mdp(discount=DISCOUNT, masked=True)
+    plain = random_mdp(discount=DISCOUNT).at(0)
+    # Centred rewards keep the noise well below either bias.
+    cube, rewards = plain.transitions.matrix.reshape(5, 3, 5), plain.rewards - plain.rewards.mean()
+    mdp = dp.TabularMDP(cube, rewards, discount=DISCOUNT, layout="SAS")
     options = {"truncation": 40} if estimator == "truncated" else {}
     truth = differences(mdp)[0]
     assert agrees(sampled_gradients(fit, "PG", mdp, estimator=estimator, **options)[0, :, 0], truth)

@@ -3,8 +3,10 @@ import io
 import numpy as np
 import pytest
 import torch
+from lightning import Trainer
 from matplotlib import _pylab_helpers
 from matplotlib.figure import Figure
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dynpg_torch as dp
 
@@ -79,3 +81,19 @@ def test_a_simulators_boundary_is_where_the_policy_switches():
     assert figure.axes[0].collections[1].get_paths()[0].vertices[:, 1] == pytest.approx(34, abs=0.2)
     with pytest.raises(ValueError, match="two actions"):
         dp.plots.stopping_boundary(dp.catalogue.gridworld(horizon=3), None)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "states", "options", "pictures"),
+    [
+        ("DynPG", 20, {}, ["policy"]),
+        ("HPMD", 20, {}, ["policy"]),
+        ("PG", 20, {"runs": 3}, ["policy", "runs"]),
+        ("DynPG", 601, {}, []),
+    ],
+)
+def test_small_models_are_drawn_in_tensorboard(name, states, options, pictures):
+    trainer = Trainer(accelerator="cpu", enable_checkpointing=False)
+    trainer.fit(getattr(dp, name)(dp.catalogue.garnet(states), **options))
+    assert sorted(EventAccumulator(trainer.logger.log_dir).Reload().Tags()["images"]) == pictures

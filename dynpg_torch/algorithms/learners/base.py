@@ -68,7 +68,9 @@ class Learner(nn.Module):
 
     def figures(self) -> dict[str, Any]:
         """Matplotlib figures to log when training ends."""
-        return {}
+        from dynpg_torch.plots import policy_figures
+
+        return policy_figures(self.problem, self.policy)
 
     def stage_objective(self) -> Objective | None:
         """The current stage's loss to minimise, and its parameters, for diagnostics."""

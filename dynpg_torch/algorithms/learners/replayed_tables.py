@@ -14,6 +14,7 @@ from dynpg_torch.kernels.replay import GREEDY, NATURAL, PROJECTED, Plan, train_r
 from dynpg_torch.problems.tabular import TabularMDP
 
 _GROWTH = 4
+_FIRST_COMPARED = 4**3  # draws of each move from which Q's error halves with each round
 # Draws of each move. With fewer, two rounds could agree only because both missed a rare outcome.
 _FEWEST_DRAWS, _MOST_DRAWS = 4**6, 4**15
 _SETTLED = 0.01  # of the values' size; the policy's loss is of second order in Q's error
@@ -30,6 +31,7 @@ class ReplayedTables(TableRuns):
         rounds: Rounds finished.
         running: The runs [n] that have not settled.
         q: Their Q [n, M] at time 0 in the last round.
+        errors: How far off that may be [n, M].
         values: Each run's critic [N, S + 1].
         steps: Each run's gradient steps [N].
         norms: Each run's gradient norm [N] at the uniform policy on the last bandit.
@@ -38,7 +40,7 @@ class ReplayedTables(TableRuns):
     reads = frozenset({"epsilon", "stages", "runs"})
     remembered = (
         *TableRuns.remembered,
-        *("samples", "rounds", "running", "q", "values", "steps", "norms"),
+        *("samples", "rounds", "running", "q", "errors", "values", "steps", "norms"),
     )
 
     def __init__(self, problem: TabularMDP, settings: Settings) -> None:
@@ -47,7 +49,8 @@ class ReplayedTables(TableRuns):
             raise ValueError(f"{settings.algorithm} has one stage: leave out stages.")
         self.samples = MoveSamples(self.sampler, self.runs)
         self.allocate(problem.horizon or 1, problem.horizon or 1)
-        self.rounds, self.running, self.q = 0, np.arange(self.runs), np.zeros(0)
+        self.rounds, self.running = 0, np.arange(self.runs)
+        self.q, self.errors = np.zeros((2, self.runs, len(self.sampler.cells)))
         self.values = np.zeros((self.runs, problem.states + 1))
         self.steps, self.norms = np.zeros(self.runs, np.int64), np.zeros(self.runs)
         reach = problem.horizon or 1 / (1 - problem.discount)
@@ -76,7 +79,7 @@ class ReplayedTables(TableRuns):
         self.spent[runs] += steps
         self.env_steps, self.rounds = self.env_steps + steps, self.rounds + 1
 
-        # Shrunk means could agree from round to round while both are wrong, so none is compared.
+        # Shrunk means could agree from round to round while both are wrong, so shrinking ends first.
         sample = self.samples.estimates(runs, shrink=_GROWTH * draws < _FEWEST_DRAWS)
         if self.greedy:
             self.values[runs] = 0
@@ -84,12 +87,15 @@ class ReplayedTables(TableRuns):
         self.steps[runs] += passes * ((self.problem.horizon or 1) if self.greedy else 1)
         going = np.full(len(runs), draws < _MOST_DRAWS)
         q, shortfalls = self._centred(q)
+        if draws >= _FIRST_COMPARED:
+            # One change may be small by luck, so the earlier ones count too, scaled to this round.
+            self.errors = np.maximum(abs(q - self.q), self.errors / math.sqrt(_GROWTH))
         if draws >= _FEWEST_DRAWS and self.env_steps >= draws * len(self.samples.rows):
-            # A move that trails by more than it has changed is not in doubt.
-            doubt = (abs(q - self.q) - shortfalls).max(1)
+            # A move that trails by more than its error is not in doubt.
+            doubt = (self.errors - shortfalls).max(1)
             going &= doubt > (self.settings.epsilon or _SETTLED * sizes)
         self.norms[runs] = self._uniform_norms(q)
-        self.running, self.q = runs[going], q[going]
+        self.running, self.q, self.errors = runs[going], q[going], self.errors[going]
         self.done = not going.any() or self.budget <= 0
         self.gradient_steps = int(self.steps.max())
         if runs[0] == 0:

@@ -59,12 +59,13 @@ class StochasticTables(TableRuns):
         self.stages, self.total = len(self.plan.steps), float(self.plan.steps.sum())
         self.stepper = StochasticSteps(self.sampler, settings)
         self.start = self._initial_logits()
-        self.keys = np.array([split(self._root_key(), run) for run in range(runs)], np.uint64)
 
         # Discounted DynAC needs only the last finished table, and the one being trained.
         self.forgets = name == "DynAC" and problem.horizon is None
         count = problem.horizon or (2 if self.forgets else self.stages)
         self.allocate(count, problem.horizon or 1)
+        root = np.random.SeedSequence(settings.seed).generate_state(1, np.uint64)[0]
+        self.keys = np.array([split(root, run) for run in range(runs)], np.uint64)
         self.logits = np.zeros((runs, count if name == "SimPG" else 1, moves))
         self.memory = np.zeros((*self.logits.shape[:2], problem.states, 3))
         self.critic = np.zeros((runs, moves if name == "DynAC" else 0))
@@ -80,9 +81,6 @@ class StochasticTables(TableRuns):
         if settings.record_every:
             points = min(self.total, settings.max_env_steps or math.inf) / settings.record_every
             require_memory(48 * runs * points, "Every run's curves", "Raise record_every")
-
-    def _root_key(self) -> np.uint64:
-        return np.random.SeedSequence(self.settings.seed).generate_state(1, np.uint64)[0]
 
     def _initial_logits(self) -> Array:
         given, mdp = self.settings.initial_logits, self.problem

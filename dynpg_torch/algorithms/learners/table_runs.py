@@ -148,12 +148,13 @@ class TableRuns(Learner):
         return float(special.entr(tables.astype(float)).sum(-1).mean()) / self.problem.states
 
     def figures(self) -> dict[str, Any]:
-        """The runs' gaps, with their spread."""
-        if self.runs == 1:
-            return {}
+        """Run 0's policy, and with several runs the spread of their gaps."""
         from dynpg_torch.plots import convergence
 
-        return {"runs": convergence({self.settings.algorithm: self.run_curves}, x="env_steps")}
+        figures = super().figures()
+        if self.runs > 1 and self.points:
+            figures["runs"] = convergence({self.settings.algorithm: self.run_curves}, x="env_steps")
+        return figures
 
     def assessed(self) -> Assessment:
         """Everything exact about run 0's policy in hand."""

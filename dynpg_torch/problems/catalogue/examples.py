@@ -7,6 +7,7 @@ import numpy as np
 from dynpg_torch.problems.models import Outcomes
 from dynpg_torch.problems.problem import check_criterion
 from dynpg_torch.problems.tabular import TabularMDP
+from dynpg_torch.runtime.memory import require_memory
 
 
 def dice(horizon: int | None = 5, discount: float = 1.0, faces: int = 6) -> TabularMDP:
@@ -59,25 +60,39 @@ def committal(horizon: int | None = None, discount: float = 0.9) -> TabularMDP:
 
 
 def stalling_chain(
-    horizon: int | None = None, discount: float = 0.9, length: int | None = None
+    horizon: int | None = None, discount: float = 0.9, length: int | None = None, actions: int = 6
 ) -> TabularMDP:
     """A chain on which softmax PG first learns the wrong action, and unlearns it link by link.
 
-    Action 0 advances towards state 0, which pays 1 for ever. Action 1 retreats and pays 0.25 at
-    once. Advancing is optimal everywhere. The episode starts at the far end.
+    Action 0 advances towards state 0, which pays 1 for ever, and is best in every state. Action 1
+    gambles: it jumps to state 0 or ends the episode. That is worth a share of advancing which grows
+    from 1/2 to nearly 1 along the chain, so it looks best until the next link has been learned.
+    The other actions end the episode. Their gradients keep raising the gamble, so that each link
+    takes a multiple of the last one's time. The episode starts at the far end.
 
     Args:
         horizon: The number of steps, or None for no end.
         discount: The weight of the next step's reward.
-        length: The number of links; by default the effective horizon, 1 / (1 - discount).
+        length: The number of links; by default half the horizon, or 1 / (1 - discount).
+        actions: The number of actions. More make the stall longer.
     """
     horizon, discount = check_criterion(horizon, discount)
     if length is None:
         length = math.ceil(horizon / 2) if horizon else round(1 / (1 - discount))
-    if length < 1:
-        raise ValueError(f"length is {length}; give at least 1.")
-    state, action = np.indices((length + 1, 2)).reshape(2, -1)
-    successor = np.where(state > 0, (state + 2 * action - 1).clip(max=length), 0)
-    reward = np.where(state > 0, action / 4, 1)
-    outcomes = Outcomes(state, action, successor, np.ones(len(state)), reward)
+    if length < 1 or actions < 2:
+        raise ValueError(f"length is {length} and actions {actions}; give at least 1 and 2.")
+    size = 200 * (length + 1) * actions
+    require_memory(size, f"A chain of {length:,} links", "Give a smaller length")
+    links = np.arange(1, length + 1)
+    # The worth of reaching state 0 after that many steps.
+    worth = discount ** (links - 1)
+    if horizon:
+        left = (horizon - links).clip(0)
+        worth = worth * (left if discount == 1 else 1 - discount**left)
+    chances = (1 + links / (length + 1)) / 2 * worth / (worth[0] or 1)
+    moves = [(0, a, 0, 1.0, 1.0, False) for a in range(actions)]
+    for s, chance in enumerate(chances, 1):
+        moves += [(s, 0, s - 1, 1.0, 0.0, False), (s, 1, 0, chance, 0.0, False)]
+        moves += [(s, a, s, 1 - chance * (a == 1), 0.0, True) for a in range(1, actions)]
+    outcomes = Outcomes(*map(np.array, zip(*moves, strict=True)))
     return TabularMDP(outcomes, None, horizon, discount, initial=length)
