@@ -1,9 +1,11 @@
 """The `dynpg` command. Nothing heavy is imported until a command runs."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from traceback import extract_tb
+from typing import Any
 
 from dynpg_torch.cli.arguments import make_parser
 
@@ -13,7 +15,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     module = "fit" if arguments.command == "fit" else "commands"
     try:
-        getattr(import_module(f"{__name__}.{module}"), arguments.command)(arguments)
+        with warnings.catch_warnings():
+            if not arguments.debug:
+                warnings.showwarning = _show_warning
+            getattr(import_module(f"{__name__}.{module}"), arguments.command)(arguments)
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -22,6 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"dynpg: error: {_one_line(error)}", file=sys.stderr)
         return 1
     return 0
+
+
+def _show_warning(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
+    # A deprecation is for the author of the code, not for the user of the command.
+    if not issubclass(category, DeprecationWarning):
+        print(f"dynpg: warning: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def _one_line(error: Exception) -> str:

@@ -68,6 +68,8 @@ def fit(arguments: Namespace) -> None:
     if first:
         dp.save_policy(model.policy, folder / runs.POLICY)
         print(_outcome(model))
+        if not model.done:
+            print(f"Cut short by the Trainer. To carry on: dynpg fit --resume {quoted}")
         print(f"Policy: {folder / runs.POLICY}")
         print(f"Curves: {_tensorboard()} --logdir {quoted}")
 

@@ -138,3 +138,10 @@ def test_help_imports_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "evaluate" in done.stdout
     assert not loaded & {"torch", "numpy", "lightning"}
+
+
+def test_a_run_of_hours_warns_in_one_line(capsys):
+    assert main(["fit", "Taxi-v4", "--preset", "paper", "--trainer", "max_steps=1"]) == 0
+    printed = capsys.readouterr()
+    assert printed.err.startswith("dynpg: warning: This run will take about")
+    assert "Cut short" in printed.out
