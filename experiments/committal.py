@@ -52,9 +52,9 @@ def default_successes(mdp: Any, runs: int, budgets: np.ndarray) -> Shares:
 
 
 def cost(name: str, mdp: Any, runs: int) -> float:
-    """The least CPU seconds of three fits, with curves at their usual spacing."""
+    """The lesser CPU seconds of two fits, with curves at their usual spacing."""
     seconds = []
-    for _ in range(3):
+    for _ in range(2):
         start = time.process_time()
         if name == "default DynPG":
             fit(dp.DynPG(mdp, runs=runs, max_env_steps=BUDGET))

@@ -44,7 +44,7 @@ def pg_steps(chains: list[Any], lr: float | None, limit: int) -> list[int]:
 def draw_links(axes: Any, horizon: int) -> list[float]:
     """Draw how PG unlearns the gamble, and return each link's least probability of advancing."""
     watch, mdp = Advancing(), dp.catalogue.stalling_chain(discount=1 - 1 / horizon)
-    fit(dp.PG(mdp, lr=LARGE_STEP, epsilon=TARGET / 10), callbacks=[watch])
+    fit(dp.PG(mdp, lr=LARGE_STEP, epsilon=TARGET / 10, steps=10**7), callbacks=[watch])
     steps, *links = np.array(watch.points).T
     for link, chances in enumerate(links, 1):
         colour = colormaps["viridis"](0.9 * link / horizon)

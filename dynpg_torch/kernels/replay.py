@@ -73,6 +73,37 @@ def stack_values(
             _average(moves.firsts, tables[run, k], q, values[run])
 
 
+@kernel
+def stationary_values(
+    moves: Moves, chances: Array, rewards: Array, discount: float, tables: Array, values: Array
+) -> None:
+    """Solve for the `values` [N, S] of `tables` [N, M]. They come in as a bonus for each state."""
+    firsts, starts, successors = moves.firsts, moves.starts, moves.successors
+    states = len(firsts) - 1
+    system = np.empty((states, states + 1))  # successor -1, the episode's end, lands in the last
+    for run in range(len(tables)):
+        table, value = tables[run], values[run]
+        system.fill(0.0)
+        for s in range(states):
+            system[s, s], total = 1.0, value[s]
+            for m in range(np.uint64(firsts[s]), np.uint64(firsts[s + 1])):
+                total += table[m] * rewards[m]
+                for outcome in range(np.uint64(starts[m]), np.uint64(starts[m + 1])):
+                    system[s, successors[outcome]] -= discount * table[m] * chances[outcome]
+            system[s, states] = total
+        # The matrix is diagonally dominant, so elimination needs no pivots.
+        for s in range(states):
+            for below in range(s + 1, states):
+                factor = system[below, s] / system[s, s]
+                for column in range(np.uint64(s + 1), np.uint64(states + 1 if factor else 0)):
+                    system[below, column] -= factor * system[s, column]
+        for s in range(states - 1, -1, -1):
+            total = system[s, states]
+            for column in range(s + 1, states):
+                total -= system[s, column] * value[column]
+            value[s] = total / system[s, s]
+
+
 @inner_kernel
 def _project(table: Array, q: Array, low: int, high: int, rate: float, top: float) -> None:
     """Add `rate * q` to a state's probabilities, and take the nearest that sum to 1 (Michelot)."""

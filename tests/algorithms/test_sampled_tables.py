@@ -99,7 +99,9 @@ def test_entropy_leads_to_the_regularised_optimum(name, fit, random_mdp):
 
 @pytest.mark.parametrize("options", [{}, {"steps": 500}])
 def test_the_discounted_stack_holds_every_stage(options, fit, random_mdp):
-    model = fit(build("DynPG", random_mdp(**DISCOUNTED), stages=70 if not options else 4, **options))
+    model = fit(
+        build("DynPG", random_mdp(**DISCOUNTED), stages=70 if not options else 4, **options)
+    )
     assert model.stack.horizon == model.stage == (4 if options else 70)
     states = torch.arange(5)
     torch.testing.assert_close(model.stack(states, 0).probs, model.policy(states).probs)
@@ -215,7 +217,9 @@ def test_the_stage_objective_is_the_exact_value(name, criterion, fit, random_mdp
     before = loss()
     (gradient,) = torch.autograd.grad(before, weight)
     weight.data -= 1e-5 * gradient
-    assert (before - loss()).item() == pytest.approx(1e-5 * gradient.square().sum(), rel=1e-3)
+    assert (before - loss()).item() == pytest.approx(
+        1e-5 * gradient.square().sum().item(), rel=1e-3
+    )
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,10 +1,5 @@
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
-
-from experiments.__main__ import main
 
 
 def exact_mean_square(momentum, steps):
@@ -16,10 +11,8 @@ def exact_mean_square(momentum, steps):
     return moments[0, 0]
 
 
-def test_quick_form():
-    main(["monomials", "--quick"])
-    results = json.loads(Path("results/monomials.json").read_text())
-    assert Path("results/monomials.png").stat().st_size > 10_000
+def test_quick_form(quick):
+    results = quick("monomials")
     powers = results["powers"]
     slopes = [found["theory_slope"] for found in powers.values()]
     assert slopes == pytest.approx([-1, -0.6, -3 / 7, -0.375])

@@ -7,7 +7,9 @@ import dynpg_torch as dp
 
 
 def test_dice_has_the_published_values():
-    assert dp.solve(dp.catalogue.dice()).values == pytest.approx([4.94444] * 4 + [5, 6, 0], abs=1e-5)
+    assert dp.solve(dp.catalogue.dice()).values == pytest.approx(
+        [4.94444] * 4 + [5, 6, 0], abs=1e-5
+    )
 
 
 def test_committal_values_and_actions():
@@ -34,7 +36,9 @@ def test_each_garnet_move_has_its_number_of_successors(states, actions, share, s
     mdp = dp.catalogue.garnet(states, actions, successors, seed=seed)
     matrix = mdp.at(0).transitions.listed.matrix.toarray()
     assert ((matrix > 0).sum(1) == successors).all()
-    assert mdp.signature() == dp.catalogue.garnet(states, actions, successors, seed=seed).signature()
+    assert (
+        mdp.signature() == dp.catalogue.garnet(states, actions, successors, seed=seed).signature()
+    )
 
 
 @pytest.mark.parametrize(
@@ -51,3 +55,12 @@ def test_each_garnet_move_has_its_number_of_successors(states, actions, share, s
 def test_bad_sizes_are_refused(name, options):
     with pytest.raises(ValueError):
         getattr(dp.catalogue, name)(**options)
+
+
+@pytest.mark.parametrize(("horizon", "discount"), [(None, 0.8), (9, 1.0), (9, 0.8)])
+def test_the_chains_gamble_is_worth_a_growing_share_of_advancing(horizon, discount):
+    q = dp.solve(dp.catalogue.stalling_chain(horizon, discount)).q_values
+    times = np.arange(horizon or 500)
+    assert q[1:, 0] == pytest.approx([(discount ** times[s:]).sum() for s in range(1, 6)])
+    assert q[1:, 1] / q[1:, 0] == pytest.approx(np.arange(7, 12) / 12)
+    assert not q[1:, 2:].any()

@@ -113,8 +113,11 @@ class StochasticTables(TableRuns):
         """Without a horizon, a run in stages acts with its last finished one."""
         if self.problem.horizon or not self.settings.backward:
             return self.tables[runs]
-        last = (self.finished[runs] - 1).clip(0) % self.tables.shape[1]
-        return self.tables[np.arange(self.runs)[runs], last][:, None]
+        return self._one_each(runs, (self.finished[runs] - 1).clip(0))
+
+    def _one_each(self, runs: slice, stages: Array) -> Array:
+        """The table [n, 1, M] of each run's own stage [n]."""
+        return self.tables[np.arange(self.runs)[runs], stages % self.tables.shape[1]][:, None]
 
     def advance(self, generator: torch.Generator) -> None:
         """Take steps in segments, which end at stages' ends and at the curves' points."""
@@ -221,10 +224,8 @@ class StochasticTables(TableRuns):
     def _record(self, live: int = 0) -> None:
         others = {"gradient_norm": np.sqrt(self.squares)}
         if self.settings.backward and self.problem.horizon is None:
-            tables = (
-                np.minimum(self.finished, self.stage - (live != self.top)) % self.tables.shape[1]
-            )
-            values = self.value_of(self.tables[np.arange(self.runs), tables][:, None])
+            stages = np.minimum(self.finished, self.stage - (live != self.top))
+            values = self.value_of(self._one_each(slice(None), stages))
             others["live_gap"] = (self.value_of.optimum - values).clip(0)
         self.record(self.steps, **others)
         # Points depend on one run's cost alone, and drawing them never outweighs the training.
