@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gymnasium.spaces import Box, Discrete
 from matplotlib.figure import Figure
 
 import dynpg_torch as dp
@@ -50,6 +51,27 @@ class Row:
         """How much worse `figure` is than `answer`."""
         worse = figure - answer if self.cost else answer - figure
         return 100 * worse / answer if self.percent else worse
+
+
+class PlainMaxCall(dp.Simulator):
+    """The five-asset max-call as a user might first write it, with only `reset` and `step`.
+
+    It discounts its own rewards, and draws noise only for the paths that go on.
+    """
+
+    horizon = 10
+    observation_space, action_space = Box(0, math.inf, (5,)), Discrete(2)
+
+    def reset(self, n: int, generator: torch.Generator) -> torch.Tensor:
+        """Raw prices [n, 5]."""
+        return torch.full((n, 5), 100.0)
+
+    def step(self, state: Any, action: Any, t: int, generator: torch.Generator) -> Any:
+        """Action 0 exercises."""
+        stop, after = action == 0, state.clone()
+        noise = torch.randn(int((~stop).sum()), 5, generator=generator)
+        after[~stop] *= torch.exp(-0.07 / 3 + 0.2 / math.sqrt(3) * noise)
+        return after, stop * math.exp(-0.05 * t / 3) * (state.amax(1) - 100).relu(), stop
 
 
 def put_value(put: BermudanPut, policy: Policy | None = None) -> float:
@@ -100,6 +122,7 @@ def table(paths: int = PRICING_PATHS) -> Iterator[Row]:
             partial(_priced, answers[asymmetric], paths),
             0.3 if assets == 100 else 0.15,
         )
+    yield Row("call-5-plain", PlainMaxCall, partial(_priced, MAX_CALLS[5][0], paths), 0.3)
     for spot, volatility, years in product((36, 40, 44), (0.2, 0.4), (1, 2)):
         put = partial(BermudanPut, spot, volatility, years)
         yield Row(f"put-{spot}-{volatility}-{years}", put, _put, 0.01, percent=False)
@@ -109,7 +132,7 @@ def table(paths: int = PRICING_PATHS) -> Iterator[Row]:
     for algorithm, target in (("DynPG", 0.3), ("DynAC", 1.0)):
         sales = partial(LostSales, 3, 9, horizon=20)
         yield Row(f"sales-finite-{algorithm}", sales, _finite, target, algorithm, cost=True)
-    for horizon in (20, 200):
+    for horizon in (10, 100):
         sales = partial(LostSales, 2, 9, horizon=horizon)
         yield Row(f"horizon-{horizon}", sales, _finite, 1.0, "DynAC", cost=True)
     yield Row("lq", LinearQuadratic, partial(_control, paths // 4), 1.0, cost=True)
@@ -173,6 +196,7 @@ def _report(rows: Sequence[Row], results: dict[str, list[dict[str, Any]]]) -> Fi
     figure = Figure(figsize=(7, 1.5 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
     print("| Row | Answer | Median | Median shortfall | Worst | Target | Seeds | Seconds |")
+    print("|---" * 8 + "|")
     for row in rows:
         runs, unit = results[row.name], "%" * row.percent
         median = {key: statistics.median(r[key] for r in runs) for key in runs[0] if key != "row"}

@@ -8,6 +8,9 @@ from dynpg_torch.policies.actions import Actions
 from dynpg_torch.problems.stepper import View, outputs_of
 
 _MOST_PROBES = 8
+# Continuous paths that do not stray still move by this share of an impulse. Otherwise the next
+# stage would not know the states that this one's probes lead to.
+_DITHER = 0.3
 
 
 def _legal(picks: Tensor, mask: Tensor | None, generator: torch.Generator) -> Tensor:
@@ -98,8 +101,9 @@ class ContinuousChoices:
         straying: Tensor,
         generator: torch.Generator,
     ) -> Tensor:
-        """The network's actions [n, ...], moved by the impulses where `straying`."""
-        return self._in_space(self._centres(network, view) + impulses * straying[:, None])
+        """The network's actions [n, ...], moved by the impulses: in full where `straying`."""
+        moves = impulses * torch.where(straying, 1.0, _DITHER)[:, None]
+        return self._in_space(self._centres(network, view) + moves)
 
     def others(self, actions: Tensor, view: View, generator: torch.Generator) -> Tensor:
         """Actions [n, ...] to try where `actions` ended the episode."""

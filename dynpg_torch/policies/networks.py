@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -74,6 +75,14 @@ class Scaler(Part):
         return ((x - self.mean) / self.std).to(self.mean.dtype)
 
 
+def _sorted_rows(x: Tensor) -> Tensor:
+    """NumPy sorts short rows several times faster, but cannot be traced or differentiated."""
+    plain = type(x) is Tensor and x.is_cpu and x.dtype in (torch.float32, torch.float64)
+    if not plain or torch.is_grad_enabled() or x.requires_grad or torch.compiler.is_compiling():
+        return x.sort(1).values
+    return torch.from_numpy(np.sort(x.numpy(), 1))
+
+
 class Network(Part):
     """Packed observations to an action head's outputs: features, scaling, then `body`.
 
@@ -117,10 +126,11 @@ class Network(Part):
         x = self.observations.features(x)
         if not self.ranked:
             return x
+        ordered = _sorted_rows(x)
         if self.ranked == x.shape[1]:
-            return torch.cat([x, x.sort(1).values], 1)
-        high, low = x.topk(self.ranked - self.ranked // 2), x.topk(self.ranked // 2, largest=False)
-        return torch.cat([x, high.values, low.values], 1)
+            return torch.cat([x, ordered], 1)
+        high, low = self.ranked - self.ranked // 2, self.ranked // 2
+        return torch.cat([x, ordered[:, -high:].flip(1), ordered[:, :low]], 1)
 
     def fit_scaler(self, x: Tensor) -> None:
         """Fit the input scaling to packed observations `x`. One-hot codes need none."""

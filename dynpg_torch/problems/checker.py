@@ -35,6 +35,7 @@ def check_simulator(problem: Simulator) -> int:
             raise ValueError(f"{type(problem).__name__} needs `{name}`, a Gymnasium space.")
     horizon, _ = check_criterion(problem.horizon, problem.discount)
     stepper = Stepper(problem)
+    _check_stop_action(stepper)
     state = _repeatable("reset", lambda generator: problem.reset(_ROWS, generator))
     _check_states("reset", state)
     probe = [state]
@@ -43,6 +44,18 @@ def check_simulator(problem: Simulator) -> int:
         probe += [state, reward]
     vars(problem)["_probe"] = tuple(float(part.double().abs().sum()) for part in probe)
     return stepper.steps
+
+
+def _check_stop_action(stepper: Stepper) -> None:
+    problem, head = stepper.problem, stepper.head
+    fits = problem.horizon and isinstance(head, DiscreteActions) and head.n == 2
+    if problem.stop_action is not None and not (
+        fits and problem.stop_action in problem.action_space
+    ):
+        raise ValueError(
+            f"stop_action is {problem.stop_action!r}. It must be one of two Discrete actions, in a "
+            "problem with a horizon; otherwise leave it out."
+        )
 
 
 def _check_time(stepper: Stepper, state: Tensor, t: int) -> tuple[Tensor, Tensor]:

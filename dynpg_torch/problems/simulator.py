@@ -14,8 +14,13 @@ class Simulator(Problem, ABC):
 
     A subclass sets `horizon`, `discount`, `observation_space` and `action_space`, and defines
     `reset` and `step`. It holds no episode state, and draws all its randomness from `generator`.
+
+    Attributes:
+        stop_action: In a stopping problem with a horizon and two actions, the one that stops.
+            Training does not need it; it adds the stopping boundary to TensorBoard.
     """
 
+    stop_action: int | None = None
     # Sums of a few states and rewards under fixed noise, left by `check_simulator`.
     _probe: tuple[float, ...] = ()
 

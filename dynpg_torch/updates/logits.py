@@ -1,5 +1,7 @@
 """The natural-gradient fit for discrete actions: logits regressed on centred Q."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -59,16 +61,29 @@ def _regress(
     leading = advantages[:, :_UNIT_ROWS].gather(0, logits.topk(2, 0).indices)
     differences = (leading[0] - leading[1]).abs()
     unit = float(differences.sum() / differences.count_nonzero().clamp_min(1))
-    targets = advantages * (2 / max(unit, 0.05))
+    scale = _kept_scale(logits.float(), advantages[:, :_UNIT_ROWS], 2 / max(unit, 0.05))
+    targets = advantages * scale
 
-    def loss(outputs: Tensor, rows: slice) -> Tensor:
+    def loss(outputs: Tensor, rows: slice, guide: Tensor | None = None) -> Tensor:
         logits = outputs.T.gather(0, actions[:, rows]).float()
+        guide = logits.detach() if guide is None else guide.T.gather(0, actions[:, rows]).float()
         # Actions near the best count most. Weights ignore the sampled Q, so they add no bias.
-        gaps = logits.detach().amax(0) - logits.detach()
-        weights = gaps.square_().add_(1).rsqrt_()
+        weights = (guide.amax(0) - guide).square_().add_(1).reciprocal_()
         errors = logits - targets[:, rows]
         errors = errors - (weights * errors.detach()).sum(0) / weights.sum(0)
         return (weights * errors.square()).mean()
 
-    descent.run(network.body, inputs, loss)
+    descent.run(network.body, inputs, loss, lambda guide: partial(loss, guide=guide))
     network.gain.fill_(_SHARPNESS)
+
+
+def _kept_scale(logits: Tensor, advantages: Tensor, usual: float) -> float:
+    """The scale at which `logits` [K, n] already predict `advantages`, kept near the `usual`.
+
+    A fit that had to rescale the logits first would lose much of its warm start.
+    """
+    centred = logits - logits.mean(0)
+    products = (centred * advantages).sum(0)
+    if products.sum() <= 4 * products.norm():
+        return usual
+    return min(max(float(centred.square().sum() / products.sum()), usual / 2), usual * 16)

@@ -8,15 +8,19 @@ from torch import Tensor
 from dynpg_torch.policies import GaussianActions, Network
 from dynpg_torch.updates.descent import Descent, scaled_inputs
 
-_TRUST = 4.0
+_TRUST, _SHARP = 4.0, 1.5
 _FULL_CURVATURE = 16
 _SAMPLE = 16_384
+# A fit is close enough when it leaves this share of the targets' variance.
+_CLOSE = 0.01
 # The slope lent to a squashed action, as a share of its range, so that it can leave a bound.
 _LEAK = 0.02
 _SATURATED = 4.0
 
 
-def newton_targets(actions: Tensor, q: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
+def newton_targets(
+    actions: Tensor, q: Tensor, spread: Tensor, trust: float = _TRUST
+) -> tuple[Tensor, Tensor]:
     """Better actions, from Q at a centre and at pairs of points on either side of it.
 
     Q's slope is measured in each state, and its curvature is shared by all. The targets are
@@ -26,6 +30,7 @@ def newton_targets(actions: Tensor, q: Tensor, spread: Tensor) -> tuple[Tensor, 
         actions: [1 + 2P, n, m]: the centre, P probes, then their mirror images.
         q: Their sampled values [1 + 2P, n].
         spread: The probes' length along each axis [m].
+        trust: The longest step, in probe lengths (root mean square).
 
     Returns:
         The targets [n, m], and a matrix [m, m] that whitens an error by what it costs.
@@ -38,10 +43,12 @@ def newton_targets(actions: Tensor, q: Tensor, spread: Tensor) -> tuple[Tensor, 
     curvature = _curvature(probes[:, : 4 * _SAMPLE].flatten(0, 1), falls)
     bends, axes = torch.linalg.eigh(curvature)
     slopes = slopes @ axes
-    # Where Q is flat, convex or noisy, the step is held to a few probe lengths.
+    # Where Q is flat, convex or noisy, `trust` holds the step back.
     steepness = slopes.square().mean(0).sqrt()
-    bends = bends.maximum(steepness / _TRUST).clamp_min(1e-3 * float(steepness.max()) + 1e-300)
-    targets = actions[0] + (slopes / bends) @ axes.T * spread
+    bends = bends.maximum(steepness / trust).clamp_min(1e-3 * float(steepness.max()) + 1e-300)
+    # A state whose own Q bends far more than the shared curvature says would overshoot.
+    sharpness = (2 * q[0] - forth - back).mean(0) / (_SHARP * bends.mean())
+    targets = actions[0] + (slopes / bends) @ axes.T * spread / sharpness.clamp_min(1)[:, None]
     return targets, axes * (bends / bends.mean()).sqrt() / spread[:, None]
 
 
@@ -63,6 +70,7 @@ def fit_means(
     q: Tensor,
     spread: Tensor,
     descent: Descent,
+    trust: float = _TRUST,
 ) -> float:
     """Regress the policy's actions on `newton_targets`, for shuffled observations `x`.
 
@@ -70,7 +78,8 @@ def fit_means(
         How far the actions moved from the centres, in probe lengths (root mean square).
     """
     inputs = scaled_inputs(network, x)
-    targets, whiten = (part.to(inputs.device) for part in newton_targets(actions, q, spread))
+    newton = newton_targets(actions, q, spread, trust)
+    targets, whiten = (part.to(inputs.device) for part in newton)
     head, spread = head.to(inputs.device), spread.to(inputs.device)
     _scale_outputs(network, head, targets[:_SAMPLE], spread)
     shift, gain = network.shift.float(), network.gain.float()
@@ -90,7 +99,8 @@ def fit_means(
         beyond = raw - raw.detach().clamp(least, most)
         return (((taken - targets[rows]) @ whiten).square() + hold * beyond.square()).mean()
 
-    descent.run(network.body, inputs, loss)
+    varied = float((targets[:_SAMPLE] @ whiten).var(0, correction=0).mean())
+    descent.run(network.body, inputs, loss, enough=_CLOSE * varied)
     with torch.no_grad():
         taken = head.to_space(network.body(inputs[:_SAMPLE]) * gain + shift).flatten(1)
     moves = (taken - actions[0, :_SAMPLE].to(taken)) / spread

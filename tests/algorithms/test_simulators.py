@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
+from lightning.pytorch.loggers import TensorBoardLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 import dynpg_torch as dp
 from dynpg_torch.problems.catalogue import BermudanPut, LinearQuadratic, LostSales, MaxCall
 from dynpg_torch.runtime.seeds import own_global_rng
-from experiments.results import put_value
+from experiments.results import PlainMaxCall, put_value
 
 
 def never(state):
@@ -63,6 +65,18 @@ class Bids(dp.Simulator):
         return state, action, never(state)
 
 
+class Savings(dp.Simulator):
+    """Consume a share of one's wealth for its square root; Q bends sharply near a share of 0."""
+
+    horizon, observation_space, action_space = 6, Box(0, np.inf, (1,)), Box(0, 1, (1,))
+
+    def reset(self, n, generator):
+        return torch.full((n, 1), 1000.0)
+
+    def step(self, state, action, t, generator):
+        return 1.2 * state * (1 - action), (state * action).sqrt()[:, 0], never(state)
+
+
 def percent_over(problem, policy):
     result = dp.evaluate(problem.tabular(), problem.orders(policy))
     return -100 * result.gap / result.value
@@ -73,6 +87,29 @@ def test_max_call_nears_the_published_bound_at_a_cost_linear_in_the_horizon(fit)
     result = dp.evaluate(model.problem, model.policy, episodes=300_000)
     assert 13.895 * 0.995 - 3 * result.stderr < result.value < 13.91 + 3 * result.stderr
     assert model.stage == 10 and model.env_steps < 4.1 * 30_000 * 10
+
+
+def test_a_max_call_whose_noise_depends_on_the_actions_is_priced(fit):
+    model = fit(dp.DynPG(PlainMaxCall(), batch_size=30_000, steps=40))
+    result = dp.evaluate(model.problem, model.policy, episodes=200_000)
+    assert 26.156 * 0.99 - 3 * result.stderr < result.value < 26.174 + 3 * result.stderr
+
+
+def test_savings_near_the_closed_form(fit):
+    model = fit(dp.DynPG(Savings(), batch_size=1024, steps=40))
+    best = (1000 * sum(1.2**t for t in range(6))) ** 0.5
+    assert dp.evaluate(model.problem, model.policy, episodes=2).value == pytest.approx(best, 0.005)
+
+
+def test_tensorboard_gets_the_boundary_and_the_monitor_leaves_training_alone(fit):
+    def make():
+        return dp.DynPG(BermudanPut(dates_per_year=2), batch_size=256, steps=10)
+
+    monitor = dp.GradientDominationMonitor(probe_stages=True)
+    watched = fit(make(), logger=TensorBoardLogger(".", "", 0), callbacks=[monitor])
+    assert "boundary" in EventAccumulator("version_0").Reload().Tags()["images"]
+    assert 0.5 <= monitor.estimates[1].beta <= 1
+    torch.testing.assert_close(watched.state_dict(), fit(make()).state_dict(), rtol=0, atol=0)
 
 
 def test_a_put_is_priced(fit):
@@ -123,7 +160,7 @@ def test_masks_hold_among_many_actions(fit):
         (dp.DynAC, {"preset": "paper", "lr": 3.0, "steps": 40}),
         (dp.DynNPG, {"preset": "paper", "steps": 10}),
         (dp.DynPG, {"optimizer": lambda p: dp.HeavyBall(p, 1.0, 0.5), "steps": 40}),
-        (dp.DynPG, {"update": "mirror", "steps": 3}),
+        (dp.DynPG, {"update": "mirror"}),
         (dp.SimPG, {"steps": 40}),
         (dp.SimPG, {"steps": 60, "policy": "mlp", "batch_size": 512}),
         (dp.SimPG, {"preset": "paper", "lr": 10.0, "steps": 80}),
@@ -178,7 +215,9 @@ def test_dynacs_steps_grow_linearly_with_the_horizon(fit):
     short, long = (
         fit(dp.DynAC(BermudanPut(dates_per_year=h), batch_size=256, steps=1)) for h in (4, 40)
     )
-    assert long.gradient_steps == 10 * short.gradient_steps and long.env_steps < 13 * short.env_steps
+    assert (
+        long.gradient_steps == 10 * short.gradient_steps and long.env_steps < 13 * short.env_steps
+    )
 
 
 def test_a_nan_reward_late_in_an_episode_stops_training(fit):
@@ -197,6 +236,7 @@ def test_a_nan_reward_late_in_an_episode_stops_training(fit):
         (dp.DynPG, MaxCall(2, dates=4), {}),
         (dp.DynAC, LinearQuadratic(horizon=2), {}),
         (dp.DynPG, LostSales(1, discount=0.5), {"stages": 5}),
+        (dp.DynPG, LostSales(1, discount=0.5), {}),
         (dp.DynPG, MaxCall(2, dates=4), {"update": "gradient"}),
         (dp.SimPG, LinearQuadratic(horizon=3), {"steps": 14}),
     ],

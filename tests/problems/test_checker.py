@@ -36,6 +36,8 @@ def test_a_sound_simulator_passes_even_if_it_writes_in_place():
     ("problem", "message"),
     [
         (broken(horizon=None), "needs a horizon"),
+        (broken(stop_action=2), "stop_action is 2"),
+        (broken(stop_action=1, action_space=Discrete(3)), "one of two"),
         (broken(reset=lambda self, n, g: np.zeros((n, 2))), "reset.*ndarray"),
         (broken(reset=lambda self, n, g: torch.zeros(2, n)), r"reset.*shape \[2, 7\]"),
         (broken(reset=lambda self, n, g: torch.zeros(n, 3)), "observation_space"),

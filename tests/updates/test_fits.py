@@ -41,6 +41,27 @@ def test_a_nan_loss_stops_the_fit():
         Descent(5, 4, 0.01).run(MLP(1, 1), torch.ones(4, 1), lambda out, _: out.sum() * torch.nan)
 
 
+@pytest.mark.parametrize(("noise", "start"), [(0.0, 0), (10.0, 150)])
+def test_a_search_fits_clean_targets_longer_and_noisy_ones_more_gently(noise, start):
+    x = torch.randn(4096, 2, generator=seeded(0))
+    truth = (2 * x).sin().sum(1, keepdim=True)
+    noisy = truth + noise * torch.randn(truth.shape, generator=seeded(1))
+
+    def error(search):
+        with own_global_rng(0):
+            body = MLP(2, 1, [16, 16])
+        if start:
+            Descent(start, 256, 0.03).run(
+                body, x, lambda y, rows: (y - truth[rows]).square().mean()
+            )
+        Descent(40, 256, 0.03, search).run(
+            body, x, lambda y, rows: (y - noisy[rows]).square().mean()
+        )
+        return (body(x) - truth).square().mean()
+
+    assert error(search=True) < error(search=False) / 2
+
+
 @pytest.mark.parametrize("scale", [1e-9, 1e9])
 def test_logits_follow_the_mean_of_skewed_q_at_any_scale(scale):
     x = torch.rand(20_000, 1, generator=seeded(0))

@@ -24,6 +24,7 @@ _PATH_BYTES = 1 << 30
 _JUDGED = 2048
 # Past this horizon neighbouring stages are alike, and each of DynPG's does less.
 _LONG = 24
+_NARROW, _BROADEST = 5, 4
 
 
 class BackwardPasses(SampledStages):
@@ -104,6 +105,10 @@ class BackwardPasses(SampledStages):
         elif self.critic is not None:
             self.train_critic(blocks, t, Future([self.live], future.critic), pace, generator)
 
+    def worth_searching(self) -> bool:
+        """Scouts are meant to be cheap."""
+        return not self.scouting and super().worth_searching()
+
     def _start_pass(self, generator: torch.Generator) -> None:
         horizon = self.horizon
         if not self.passes:
@@ -119,7 +124,7 @@ class BackwardPasses(SampledStages):
         budget = self.budget * (_SCOUT_BUDGET if self.scouting else 0.98)
         count = self.choices(self.scouting or not self.passes).count
         rows = min(
-            max(self.rows * effort, min(self.rows, 1024)),
+            self.rows_at(effort) * self._breadth(),
             max(self.allowance(effort) * shrink / (count * depth), 256) if rolled else math.inf,
             budget / horizon / (count * depth + 2 + (self.critic is not None)),
             _PATH_BYTES / horizon / self.state_bytes,
@@ -136,6 +141,13 @@ class BackwardPasses(SampledStages):
         if not self.given_states:
             with self.sampling():
                 self._roll_in()
+
+    def _breadth(self) -> float:
+        """A wide observation needs more states, which a single pass without rollouts can afford."""
+        if self.steers or self.settings.batch_size or self.stepper.observations.states:
+            return 1.0
+        entries = math.prod(self.stepper.observations.shape)
+        return min(max(entries / _NARROW, 1) ** 2, _BROADEST)
 
     def _most_scouts(self) -> int:
         return len(_SCOUT_EFFORTS) if self.settings.max_env_steps is None else 3
@@ -203,7 +215,8 @@ class BackwardPasses(SampledStages):
                 self.trained.load_state_dict(self.previous.state_dict())
             else:
                 self.curves["value"] = float(returns.mean())
-            self.scouting &= gain > SURE
+            # The first pass saw none of the policy's own states, so it proves nothing.
+            self.scouting &= gain > SURE or self.passes == 1
         self.previous = Stack([frozen_copy(self.live)], self.horizon)
         if not self.done:
             self.previous = copy.deepcopy(self.trained)

@@ -4,8 +4,9 @@ import math
 from itertools import islice
 
 import torch
+from torch import nn
 
-from dynpg_torch.algorithms.learners.sampled_stages import SURE, Block, SampledStages
+from dynpg_torch.algorithms.learners.sampled_stages import SURE, Block, SampledStages, Samples
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.rollin import roll_in
 from dynpg_torch.estimators.rollouts import Future
@@ -13,12 +14,15 @@ from dynpg_torch.evaluation.simulated import episode_length
 from dynpg_torch.policies import Stack, make_policy
 from dynpg_torch.policies.stack import frozen_copy
 from dynpg_torch.problems.simulator import Simulator
+from dynpg_torch.problems.stepper import outputs_of
 from dynpg_torch.runtime.seeds import draw_seed
 
 # The look-ahead stops growing where the discount falls below this.
 _NEGLIGIBLE = 0.01
 _GROWTH = 1.6
 _SCOUT_EFFORT, _FINAL_EFFORTS = 1 / 8, (1 / 4, 1 / 2, 1.0, 2.0)
+# Left to itself, DynPG may add these stages. It ends once one gains under this share of the value.
+_EXTRA_EFFORTS, _SETTLED = (2.0,) * 4, 0.0025
 # A critic is advanced in long strides while scouting, and then in short ones, which are less noisy.
 _CRITIC_STRIDES, _FINAL_STRIDE = 12, 2
 _CRITIC_EFFORTS = (1 / 8,) * 5 + (1 / 4,) * 3 + (1 / 2,) * 2 + (1.0,) * 2
@@ -38,10 +42,11 @@ class GrowingStages(SampledStages):
     Attributes:
         best: The network that did best at a check.
         finals: Large stages finished, or -1 while scouting.
+        level: The size of the value at the last check.
     """
 
     reads = SampledStages.reads | {"critic", "stages"}
-    remembered = (*SampledStages.remembered, "finals")
+    remembered = (*SampledStages.remembered, "finals", "level")
 
     def __init__(self, problem: Simulator, settings: Settings) -> None:
         super().__init__(problem, settings)
@@ -50,8 +55,11 @@ class GrowingStages(SampledStages):
         if self.critic is None:
             self.stack = make_policy(problem, Stack([frozen_copy(self.live)]))
         self.depth = episode_length(problem, _NEGLIGIBLE)
-        self.efforts = _FINAL_EFFORTS if self.critic is None else _CRITIC_EFFORTS
-        self.scouts = 1
+        self.efforts: tuple[float, ...] = _FINAL_EFFORTS if self.critic is None else _CRITIC_EFFORTS
+        self.free = settings.stages is None and settings.max_env_steps is None
+        self.settles = self.free and self.critic is None and self.discrete
+        self.efforts += _EXTRA_EFFORTS * self.settles
+        self.scouts, self.level = 1, 0.0
         while sum(map(self._hold, range(self.scouts))) < self.depth:
             self.scouts += 1
         self.finals = -1
@@ -98,6 +106,7 @@ class GrowingStages(SampledStages):
         blocks = self._blocks(self._rows(future), scouting, self.ranks.own(generator))
         stride = self._stride
         pace = 1 + 1 / (1 + self.stage)
+        before = frozen_copy(self.live)
         samples, _ = self.train_stage(blocks, 0, future, self.live, self._wide, pace, generator)
         self.cost /= len(samples.q)
         if self.stack is not None:
@@ -105,6 +114,9 @@ class GrowingStages(SampledStages):
         self.stage += 1
         self.finals += not scouting
         self.done = self.finals == len(self.efforts) or self.stage == self.settings.stages
+        if self.settles and self.finals > 1:
+            self.curves["gain"] = gain = self._gain(before, samples)
+            self.done |= gain <= _SETTLED * self.level * (1 - self.problem.discount)
         if self.critic is not None and not self.done:
             ahead = Future([self.live] * stride, future.critic)
             self.train_critic(blocks, 0, ahead, pace, generator)
@@ -117,8 +129,18 @@ class GrowingStages(SampledStages):
                 self.finals = max(len(self.efforts) - left, 0)  # type: ignore[assignment]
 
     def _may_scout(self) -> bool:
-        free = self.settings.stages is None and self.settings.max_env_steps is None
-        return free and self.stage < self.scouts + _EXTRA_SCOUTS
+        return self.free and self.stage < self.scouts + _EXTRA_SCOUTS
+
+    def _gain(self, before: nn.Module, samples: Samples) -> float:
+        """What `live` gains on `before` in a step, by its own fit to the samples."""
+        logits = outputs_of(self.live, samples.view).double()
+        old = outputs_of(before, samples.view).argmax(1, keepdim=True)
+        tried = logits.T.gather(0, samples.actions - self.problem.action_space.start)
+        tried -= tried.mean(0)
+        lead = logits.amax(1) - logits.gather(1, old)[:, 0]
+        sums = torch.stack([lead.mean(), (tried * samples.q).sum(), tried.square().sum()])
+        gain, product, square = self.ranks.sum(sums).tolist()
+        return gain / self.ranks.size * abs(product) / (square + 1e-300)
 
     def _rows(self, future: Future) -> int:
         scouting = self.finals < 0
@@ -135,7 +157,7 @@ class GrowingStages(SampledStages):
         extra += 0 if self.critic is None else self._stride
         effort /= 4 if self.stage < _SHALLOW_STAGES else 1
         rows = min(
-            max(self.rows * effort, min(self.rows, 1024)),
+            self.rows_at(effort),
             max(2 * self.allowance(effort) / (cost + extra), _FEWEST),
             budget / (cost + extra),
         )
@@ -175,6 +197,7 @@ class GrowingStages(SampledStages):
         own, n = self.ranks.own(generator), self.share(min(_JUDGED, affordable))
         state = torch.cat([self.problem.reset(n, own), block.state[:n]])
         returns, gain = self.compare(self.live, self.best, state, self.depth, draw_seed(own))
+        self.level = abs(float(returns.mean()))
         if gain >= -SURE:
             self.best = frozen_copy(self.live)
         elif self.done:

@@ -27,7 +27,10 @@ _ROWS, _CONTINUOUS_ROWS, _STEPS_A_ROW = 1 << 18, 1 << 15, 48
 _FIT_STEPS, _FIT_BATCH, _RATE = 320, 2048, 0.015
 _SCOUTED_ACTIONS, _FINAL_ACTIONS = 16, 4
 _ROUNDS, _FEWEST_TO_REPEAT = 8, 256
-_HELD = 2048
+# In units of `width`: a probe's length after and while scouting, the longest step, a move so
+# long that the stage is tried again, and one so long that the width is doubled too.
+_PROBES, _TRUST, _AGAIN, _FAR = (1 / 8, 1 / 4), 2.0, 0.25, 0.75
+_HELD, _DEAR = 2048, 8
 SURE = 2.0
 
 
@@ -84,7 +87,11 @@ class SampledStages(SimulatorLearner):
         head, width = self.stepper.head, (self.width if width is None else width).cpu()
         every = isinstance(self.live, Table) or head.n <= _FINAL_ACTIONS + 1
         few = _SCOUTED_ACTIONS if scouting else _FINAL_ACTIONS
-        return choices_for(head, width, head.n if every else few, 0.5 if scouting else 0.25)
+        return choices_for(head, width, head.n if every else few, _PROBES[scouting])
+
+    def rows_at(self, effort: float) -> float:
+        """The states of a stage. With fewer than the least, a fit is no quicker, only noisier."""
+        return max(self.rows * effort, min(self.rows, 4096 if self.discrete else 16_384))
 
     def allowance(self, effort: float) -> float:
         """The simulator steps that a stage may spend. More states are free under a user's count."""
@@ -120,6 +127,8 @@ class SampledStages(SimulatorLearner):
         Returns:
             The samples, and whether the action made any difference.
         """
+        fixed = bool(self.settings.options() & {"lr", "steps"})
+        last_move = math.inf
         for _ in range(_ROUNDS):
             choices = self.choices(scouting)
             samples = self._sample(blocks, t, future, choices, guide, self.ranks.own(generator))
@@ -130,22 +139,37 @@ class SampledStages(SimulatorLearner):
             self.cost = self.ranks.total(self.stepper.steps) / len(x)
             self.held = (t, x[:_HELD].clone(), actions[:, :_HELD].clone(), q[:, :_HELD].clone())
             descent = self._descent(len(x), pace)
+            descent.search = self.worth_searching() and not fixed
             if isinstance(choices, DiscreteChoices):
                 mattered = fit_logits(self.live, x, actions - choices.head.start, q, descent)
                 self._record(descent, x, mattered)
                 return samples, mattered
             assert isinstance(self.live, Network)
             actions = actions.reshape(*q.shape, -1)
-            moved = fit_means(self.live, choices.head, x, actions, q, choices.spread, descent)
+            probe, spread = _PROBES[scouting], choices.spread
+            moved = fit_means(
+                self.live, choices.head, x, actions, q, spread, descent, _TRUST / probe
+            )
             self._record(descent, x, True)
-            self.reach = self.reach.maximum(actions[0].std(0, correction=0).float())
-            if moved < 1.5 or len(x) < _FEWEST_TO_REPEAT:
+            varied = actions[0].std(0, correction=0).float()
+            self.reach = self.reach.maximum(varied)
+            far, closing = moved * probe >= _FAR, _AGAIN <= moved * probe < 0.8 * last_move
+            if not (far or closing) or len(x) < _FEWEST_TO_REPEAT:
+                # A width that one stage needed may throw the next out of the states it knows.
+                least = self.width.minimum(usual_width(choices.head)).maximum(self.width / 2)
+                self.width = varied.clamp(least, self.width)
                 break
-            # The best actions lie beyond the probes: look again from here, and further.
-            self.width, guide = (2 * self.width).minimum(self.widest), self.live
+            # The best actions lie beyond the probes: look again from here.
+            guide, last_move = self.live, math.inf if far else moved * probe
+            if far:
+                self.width = (2 * self.width).minimum(self.widest)
             if self.budget < self.cost * len(x) * 2 * (t + 1):
                 break
         return samples, True
+
+    def worth_searching(self) -> bool:
+        """Whether the last samples cost enough to deserve several fits."""
+        return self.cost >= _DEAR
 
     def narrow(self) -> None:
         """Shrink `width` towards the spread of the policy's own actions."""

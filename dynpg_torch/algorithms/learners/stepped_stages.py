@@ -14,9 +14,10 @@ from dynpg_torch.estimators.choices import choices_for, usual_width
 from dynpg_torch.estimators.rollin import roll_in
 from dynpg_torch.estimators.trajectories import Step, walk
 from dynpg_torch.evaluation.simulated import episode_length
-from dynpg_torch.policies import Stack, make_policy
+from dynpg_torch.policies import MLP, Network, Stack, Table, make_policy
 from dynpg_torch.policies.stack import frozen_copy
 from dynpg_torch.problems.simulator import Simulator
+from dynpg_torch.problems.stepper import apply
 from dynpg_torch.runtime.seeds import draw_seed
 from dynpg_torch.updates.batch import Batch
 from dynpg_torch.updates.descent import Descent
@@ -25,6 +26,8 @@ _STEPS = {"gradient": 200, "natural": 30, "mirror": 10}
 _BATCH, _STEPS_A_CHUNK, _NEGLIGIBLE = 1024, 25, 0.01
 _CRITIC_BATCHES, _CRITIC_STEPS, _CRITIC_RATE = 16, 200, 0.01
 _SECONDS_A_CALL = 3e-4
+# The mean range of a state's logits when a stage starts.
+_SOFT_GAP = 1.0
 
 
 class SteppedStages(SimulatedSteps):
@@ -32,7 +35,7 @@ class SteppedStages(SimulatedSteps):
 
     States come from `sample_states` or a random roll-in, and frozen policies act stochastically.
     The paper preset starts each stage afresh and has no baseline; otherwise a stage starts from
-    the last one's weights, and Q is centred.
+    the last one's policy, softened, and Q is centred.
     """
 
     reads = SimulatedSteps.reads | {"stages", "critic"}
@@ -83,7 +86,10 @@ class SteppedStages(SimulatedSteps):
             self.optimizer_state = []
             if self.settings.paper:
                 self.live.network.load_state_dict(self.start.state_dict())
-            self.fit_scalers(self.ranks.gather(self.stepper.look(states, t).x))
+            x = self.ranks.gather(self.stepper.look(states, t).x)
+            self.fit_scalers(x)
+            if self.stage and not self.settings.paper:
+                self._soften(x)
         for state in states.split(n):
             first, q = self._returns(state, t, own)
             batch = self.pooled(Batch(first.view.x, q, t, None, first.raw, first.view.mask))
@@ -92,6 +98,24 @@ class SteppedStages(SimulatedSteps):
             self.take_step(batch, self.step / total, generator)
         if self.step == total:
             self._freeze(t, own)
+
+    @torch.no_grad()
+    def _soften(self, x: Tensor) -> None:
+        """Keep the last stage's preferences but not its certainty, which would stall this one."""
+        network = self.live.network
+        if isinstance(network, Network) and network.log_std is not None:
+            network.log_std.copy_(self.start.log_std)
+            return
+        logits = apply(network, x)
+        factor = _SOFT_GAP / max(float((logits.amax(1) - logits.amin(1)).mean()), _SOFT_GAP)
+        if isinstance(network, Table):
+            network.logits.mul_(factor)
+        elif isinstance(network.body, MLP):
+            for parameter in network.body.layers[-1].parameters():
+                parameter.mul_(factor)
+        else:
+            # The user's module has no known last layer to scale.
+            network.body.load_state_dict(self.start.body.state_dict())
 
     def _states(self, n: int, t: int, generator: torch.Generator) -> Tensor:
         given = self.problem.sample_states(n, t, generator)

@@ -15,6 +15,8 @@ from dynpg_torch.problems.simulator import Simulator
 class _Bermudan(Simulator):
     """The state is the prices [n, assets]. A policy's value is a lower bound on the price."""
 
+    stop_action = 1
+
     def __init__(
         self,
         spot: float,
