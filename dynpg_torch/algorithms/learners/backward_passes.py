@@ -24,7 +24,7 @@ _PATH_BYTES = 1 << 30
 _JUDGED = 2048
 # Past this horizon neighbouring stages are alike, and each of DynPG's does less.
 _LONG = 24
-_NARROW, _BROADEST = 5, 4
+_NARROW, _BROADEST = 3.5, 4
 
 
 class BackwardPasses(SampledStages):

@@ -274,6 +274,6 @@ class SampledStages(SimulatorLearner):
             untried = q.new_full((len(x), head.n), -math.inf)
             batch = Batch(x, untried.scatter(1, actions.T - head.start, q.T), t)
         else:
-            raw = policy.actions.to_raw(actions.reshape(q.numel(), -1))
+            raw = head.to_raw(actions.reshape(q.numel(), -1))
             batch = Batch(torch.cat([x] * len(q)), q.flatten(), t, actions=raw)
         return lambda: -objective(policy, batch), trainable(policy)

@@ -43,9 +43,10 @@ class SimulatorLearner(Learner):
     def new_network(self, kind: Any = None, horizon: int | None = None) -> Network | Table:
         """A fresh network of the policy's kind, or of `kind`."""
         settings = self.settings
+        kind = settings.policy if kind is None else kind
         return make_network(
             self.problem,
-            settings.policy if kind is None else kind,
+            kind,
             settings.hidden or HIDDEN,
             settings.activation or "silu",
             horizon,

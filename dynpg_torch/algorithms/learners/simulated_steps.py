@@ -156,5 +156,6 @@ class SimulatedSteps(SimulatorLearner):
 
     def stage_objective(self) -> Objective | None:
         """The policy-gradient loss on the last batch."""
-        batch = self.held
-        return batch and (lambda: -objective(self.live, batch), trainable(self.live))
+        if (batch := self.held) is None:
+            return None
+        return (lambda: -objective(self.live, batch), trainable(self.live))

@@ -4,6 +4,7 @@ import copy
 import math
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from dynpg_torch.estimators.choices import choices_for, usual_width
 from dynpg_torch.estimators.rollin import roll_in
 from dynpg_torch.estimators.trajectories import Step, walk
 from dynpg_torch.evaluation.simulated import episode_length
-from dynpg_torch.policies import MLP, Network, Stack, Table, make_policy
+from dynpg_torch.policies import MLP, Stack, Table, make_policy
 from dynpg_torch.policies.stack import frozen_copy
 from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.problems.stepper import apply
@@ -46,7 +47,7 @@ class SteppedStages(SimulatedSteps):
             raise ValueError("The horizon sets the number of stages: leave out stages.")
         self.stages = stages = settings.stages or episode_length(problem, _NEGLIGIBLE)
         self.critic = self.new_critic()
-        self.start = copy.deepcopy(self.live.network)
+        self.start: Any = copy.deepcopy(self.live.network)
         stack = make_policy(problem, Stack([frozen_copy(self.start)], problem.horizon))
         if problem.horizon is None:
             self.policy = make_policy(problem, frozen_copy(self.start))
@@ -102,8 +103,8 @@ class SteppedStages(SimulatedSteps):
     @torch.no_grad()
     def _soften(self, x: Tensor) -> None:
         """Keep the last stage's preferences but not its certainty, which would stall this one."""
-        network = self.live.network
-        if isinstance(network, Network) and network.log_std is not None:
+        network: Any = self.live.network
+        if not self.discrete:
             network.log_std.copy_(self.start.log_std)
             return
         logits = apply(network, x)
