@@ -19,6 +19,7 @@ EXPERIMENTS = (
     "hpmd",
     "stall",
     "local_rates",
+    "runs",
     "neural",
     "results",
     "control",

@@ -1,7 +1,6 @@
 """Klein 2024, Figure 5.3: how often sampled PG and DynPG solve the committal MDP."""
 
 import math
-import time
 from typing import Any
 
 import numpy as np
@@ -51,19 +50,6 @@ def default_successes(mdp: Any, runs: int, budgets: np.ndarray) -> Shares:
     return {measure: np.concatenate([each[measure] for each in found]) for measure in MEASURES}
 
 
-def cost(name: str, mdp: Any, runs: int) -> float:
-    """The lesser CPU seconds of two fits, with curves at their usual spacing."""
-    seconds = []
-    for _ in range(2):
-        start = time.process_time()
-        if name == "default DynPG":
-            fit(dp.DynPG(mdp, runs=runs, max_env_steps=BUDGET))
-        else:
-            fit(published(name, mdp, runs=runs))
-        seconds.append(time.process_time() - start)
-    return min(seconds)
-
-
 def run(quick: bool) -> tuple[dict[str, Any], Figure]:
     """Train all runs of each method at once, with the exact gap read after every update."""
     runs = 300 if quick else RUNS
@@ -91,8 +77,4 @@ def run(quick: bool) -> tuple[dict[str, Any], Figure]:
             axes.legend(loc="lower right")
     figure.supxlabel("interactions with the environment")
     figure.supylabel(f"share of {runs:,} runs")
-    if not quick:
-        results["cpu_seconds"] = {
-            name: {str(count): cost(name, mdp, count) for count in (1, RUNS)} for name in found
-        }
     return results, figure

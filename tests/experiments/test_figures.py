@@ -56,3 +56,12 @@ def test_local_rates(quick):
         assert case["first_gap"] == pytest.approx(case["radius"] / 2, rel=0.1)
         assert case["share_that_stayed"] >= 0.9
         assert case["slope"] == pytest.approx(case["theory_slope"], abs=0.1)
+
+
+def test_runs(quick):
+    results = quick("runs")
+    for name, algorithms in results["defaults"].items():
+        assert len(algorithms) == 2
+        for found in algorithms.values():
+            assert found["worst_gap"] < (1e-2 if "gridworld" in name else 1e-3)
+    assert all(list(seconds) == ["1", "100"] for seconds in results["cpu_seconds"].values())

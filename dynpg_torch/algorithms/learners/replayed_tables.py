@@ -17,7 +17,7 @@ _GROWTH = 4
 _FIRST_COMPARED = 4**3  # draws of each move from which Q's error halves with each round
 # Draws of each move. With fewer, two rounds could agree only because both missed a rare outcome.
 _FEWEST_DRAWS, _MOST_DRAWS = 4**6, 4**15
-_SETTLED = 0.01  # of the values' size; the policy's loss is of second order in Q's error
+_SETTLED = 0.0025  # of the values' size; the policy's loss is of second order in Q's error
 _STACK_BLOCK = 64
 
 
@@ -66,8 +66,8 @@ class ReplayedTables(TableRuns):
 
     @property
     def fraction(self) -> float:
-        """Most runs take seven to ten rounds."""
-        return max(self.rounds / 10, super().fraction)
+        """Most runs take seven to twelve rounds."""
+        return max(self.rounds / 12, super().fraction)
 
     def advance(self, generator: torch.Generator) -> None:
         """Run one round."""
