@@ -59,7 +59,7 @@ def draw_training(linear: Any, logarithmic: Any) -> dict[str, Any]:
     draw(steps, best - gaps, color="m", linestyle="--", label="SimPG")
 
     ends = np.array([[row["steps"], row["mean_gap"]] for row in rows]).T
-    slope = np.polyfit(*np.log(ends), 1)[0]
+    slope = np.polyfit(np.log(ends[0]), np.log(ends[1]), 1)[0]
     logarithmic.loglog(*ends, "b:", marker=".", label=f"DynPG's ends: slope {slope:.2f}")
     logarithmic.loglog(ends[0], 0.3 * ends[:, -1].prod() / ends[0], "r", label="constant / $n$")
     linear.axhline(best, color="r", linestyle=":", label="optimum")

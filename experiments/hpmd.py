@@ -51,7 +51,7 @@ def trace(mdp: Any, seeds: int, lengths: Sequence[int], **options: Any) -> dict[
             fit(dp.HPMD(mdp, preset="paper", steps=steps, seed=seed, **options), callbacks=[watch])
         curves["iteration"].append(list(watch.points))
         for name, values in zip(PANELS, zip(*watch.points.values(), strict=True), strict=True):
-            curves[name].append(values)
+            curves[name].append(list(values))
     return {name: np.array(rows) for name, rows in curves.items()}
 
 

@@ -86,7 +86,7 @@ CASES: dict[str, tuple[Callable[[dict[str, Any]], Trace], float, float, int, flo
 
 
 def decay(delay: int, exponent: float) -> Callable[[Any], Any]:
-    """A scheduler of order n^-exponent, whose first steps are small enough to stay in the region."""
+    """A scheduler of order n^-exponent, whose first steps are too small to leave the region."""
     return lambda optimizer: torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda n: (1 + n / delay) ** -exponent
     )

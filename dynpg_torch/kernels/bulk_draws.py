@@ -161,7 +161,7 @@ def estimate_runs(
 ) -> None:
     """Fill `chances` [n, outcomes] and `rewards` [n, rows] for the runs `chosen` [n].
 
-    A move not yet tried ends the episode, and pays as if the worst reward went on for `reach` steps.
+    A move not yet tried ends the episode, and pays the worst reward `reach` times.
     """
     starts, firsts, count = moves.starts, moves.firsts, len(moves.owners)
     for i, run in enumerate(chosen):

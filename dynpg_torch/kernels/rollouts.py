@@ -163,7 +163,7 @@ def play(
         if walk.entropy:
             reward -= walk.entropy * np.log(max(tables[k, move], 1e-300))
         taken[steps], returns[steps] = move, reward
-        state, steps = np.int64(successors[outcome]), steps + 1
+        state, steps = int(successors[outcome]), steps + 1
     total = tail[state] if state >= 0 else 0.0
     for step in range(steps - 1, -1, -1):
         total = returns[step] + walk.discount * total

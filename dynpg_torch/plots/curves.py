@@ -46,7 +46,7 @@ def convergence(
     figure, axes = canvas(axes)
     lines, positive = [], {"x": False, "y": False}
     for name, model in named:
-        places, runs = _aligned(*(_curve(name, model, key) for key in (x, y)), "x" in log)
+        places, runs = _aligned(_curve(name, model, x), _curve(name, model, y), "x" in log)
         low, median, high = np.nanquantile(runs, [*(band or (0, 1)), 0.5], 0)[[0, 2, 1]]
         lines += axes.plot(places, median, marker="o" if len(places) < 15 else None, markersize=3)
         if band and len(runs) > 1:

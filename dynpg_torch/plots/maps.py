@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Discrete
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
+from matplotlib.colors import LinearSegmentedColormap, ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
@@ -84,7 +84,7 @@ def stopping_boundary(
     else:
         check_horizon(policy.horizon, problem.horizon)
         times, heights, shares = _stopping_shares(problem, policy, stop, feature)
-        colours = ListedColormap(np.linspace(*ListedColormap([_GO_ON, _STOP])([0, 1]), 32))
+        colours = LinearSegmentedColormap.from_list("stopping", [_GO_ON, _STOP])
         axes.pcolormesh(times, heights, shares, cmap=colours, vmin=0, vmax=1, shading="nearest")
         if len(times) > 1 and np.nanmin(shares) < 0.5 < np.nanmax(shares):
             axes.contour(times, heights, shares, [0.5], colors="black", linewidths=1)
@@ -127,7 +127,8 @@ def _draw_states(axes: Axes, mdp: TabularMDP, cells: Array, colours: Any, top: i
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if mdp.horizon is None:
         axes.set_xticks([])
-    ticks = MaxNLocator(_NAMED, integer=True).tick_values(0, max(mdp.states - 1, 1)).astype(int)
+    locator = MaxNLocator(_NAMED, integer=True)
+    ticks = np.array(locator.tick_values(0, max(mdp.states - 1, 1)), int)
     ticks = ticks[(ticks >= 0) & (ticks < mdp.states)]
     axes.set_yticks(ticks, [str(mdp.state_names[s]) for s in ticks], **PLAIN)
     return image

@@ -79,7 +79,7 @@ class ReplayedTables(TableRuns):
         self.spent[runs] += steps
         self.env_steps, self.rounds = self.env_steps + steps, self.rounds + 1
 
-        # Shrunk means could agree from round to round while both are wrong, so shrinking ends first.
+        # Shrunk means could agree from round to round while wrong, so shrinking ends first.
         sample = self.samples.estimates(runs, shrink=_GROWTH * draws < _FEWEST_DRAWS)
         if self.greedy:
             self.values[runs] = 0
@@ -134,12 +134,11 @@ class ReplayedTables(TableRuns):
 
     def _stack_stages(self, sample: tuple[Array, Array]) -> None:
         """Train run 0's last round again, keeping every stage now that their number is known."""
-        assert self.stack is not None
-        self.stack.network.filled.zero_()
+        self.frozen.filled.zero_()
         values = np.zeros((1, self.problem.states + 1))
         for first in range(0, self.stage, _STACK_BLOCK):
             count = min(_STACK_BLOCK, self.stage - first)
             tables = np.zeros((1, count, self.tables.shape[2]), np.uint8)
             plan = self.plan._replace(passes=count, tolerance=-1.0)
             self._train(plan, np.zeros(1, np.int64), sample, tables, values)
-            self.stack.network.push(self.actions_of(tables[0]))
+            self.frozen.push(self.actions_of(tables[0]))

@@ -217,7 +217,7 @@ class StochasticTables(TableRuns):
             self.finished[~self.halted] = self.stage
             self.done = self.stage == self.stages
             if self.stack is not None and not self.halted[0]:
-                self.stack.network.push(self.logits_of(self.tables[0, stage : stage + 1]))
+                self.frozen.push(self.logits_of(self.tables[0, stage : stage + 1]))
         if self.done or self.gradient_steps >= self.due:
             self._record(live)
 

@@ -1,7 +1,7 @@
 """What all sampled tabular learners share: N runs, with a policy and curves for each."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -66,6 +66,11 @@ class TableRuns(Learner):
             self.stack = make_policy(problem, stack)
         self.points: dict[str, list[Array]] = {}
 
+    @property
+    def frozen(self) -> TableStack:
+        """The tables of `stack`, where there is one."""
+        return cast(TableStack, cast(Policy, self.stack).network)
+
     def allocate(self, count: int, filled: int) -> None:
         """Make `count` tables a run. The first `filled` are uniform, or take the first action."""
         legal, dtype = self.sampler.legal, np.dtype(np.uint8 if self.greedy else float)
@@ -109,7 +114,8 @@ class TableRuns(Learner):
         if isinstance(network, TableStack):
             network.tables[::-1][changed, :, 0] = self.actions_of(tables)
         else:
-            logits = network.logits.numpy().reshape(-1, self.problem.states, self.problem.actions)
+            shape = (-1, self.problem.states, self.problem.actions)
+            logits = cast(Table, network).logits.numpy().reshape(shape)
             logits[::-1][changed] = self.logits_of(tables)
         return policy
 
@@ -170,13 +176,14 @@ class TableRuns(Learner):
         mdp, entropy = self.problem, self.settings.entropy or 0.0
         if self.settings.backward:
             start, q = self.bandit()
-            policy = make_policy(mdp, Table(mdp.states, mdp.actions))
+            table = Table(mdp.states, mdp.actions)
+            policy = make_policy(mdp, table)
             policy.legal = None
-            policy.network.logits.numpy()[:] = self.sampler.table(start.clip(NEVER), NEVER)
+            table.logits.numpy()[:] = self.sampler.table(start.clip(NEVER), NEVER)
             batch = Batch(torch.arange(mdp.states), torch.tensor(q), weights=torch.tensor(self.mu))
             return lambda: -objective(policy, batch), list(policy.parameters())
         policy = self.policies[0].requires_grad_()
-        weight = policy.network.weight
+        weight = cast(Table, policy.network).weight
 
         def loss() -> torch.Tensor:
             now = Assessment(mdp, all_logits(mdp, policy).softmax(-1).numpy(), self.mu, entropy)

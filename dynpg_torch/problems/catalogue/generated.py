@@ -36,7 +36,8 @@ def gridworld(
     neighbours = cell[:, None] + np.stack(strides, 1) * np.array([-size, 1, size, -1], np.int32)
     goal = cell == cell[-1]
     neighbours[goal] = cell[-1]
-    successors = neighbours[:, (np.arange(4)[:, None] + [0, -1, 1]) % 4].reshape(-1, 3)
+    directions = [[action, (action - 1) % 4, (action + 1) % 4] for action in range(4)]
+    successors = neighbours[:, directions].reshape(-1, 3)
     chances = np.broadcast_to([1 - slip, slip / 2, slip / 2], successors.shape)
     return TabularMDP(
         _matrix(successors, chances, len(cell)),
