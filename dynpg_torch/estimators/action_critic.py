@@ -12,8 +12,8 @@ from dynpg_torch.policies.networks import TIME_FEATURES
 from dynpg_torch.updates.descent import Descent
 
 # Targets follow an episode while its actions were the best, each step with this much weight.
-_TRACE, _TRACE_STEPS = 0.7, 8
-_FIRST_GAIN = 1.2
+_TRACE, _TRACE_STEPS = 0.9, 8
+_FIRST_GAIN, _FLOOR, _WIDEST = 0.4, 0.01, 256
 
 
 class Backup:
@@ -92,6 +92,20 @@ class ActionCritic(nn.Module):
     def outputs(self, visits: Visits) -> Tensor:
         """The outputs [c, n] at each row."""
         return self.network(visits.x, visits.clock).T.contiguous()
+
+    @torch.no_grad()
+    def whiten(self, inputs: Tensor) -> None:
+        """Turn the untrained first layer so that it sees a Box's `inputs` [n, ...] uncorrelated.
+
+        What decides a good action is often a small difference between inputs that move together.
+        """
+        first, kind = self._layers[0], self.network.observations.spec["kind"]
+        if kind == "box" and first.in_features <= _WIDEST:
+            centred = (inputs - inputs.mean(0)).flatten(1)
+            variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
+            # An input that has not varied yet must not be magnified.
+            variances = variances.where(variances > 1e-4, 1) + _FLOOR + len(axes) / len(centred) / 2
+            first.weight.copy_(first.weight @ (axes * variances.rsqrt()) @ axes.T)
 
     def shape_features(
         self, inputs: Tensor, rows: Tensor, targets: Tensor, readout: Readout, descent: Descent

@@ -69,7 +69,9 @@ class Counts:
         variance = squares / count - (total / count) ** 2
         noisy = variance > 1e-9 * squares / count
         spread = (sums[1] / sums[0] - (total / count)[move]) ** 2
-        evidence = sums[0] * np.minimum(spread / np.where(noisy, variance, np.inf)[move], _EVIDENCE_CAP)
+        evidence = sums[0] * np.minimum(
+            spread / np.where(noisy, variance, np.inf)[move], _EVIDENCE_CAP
+        )
         freedom = (np.bincount(move) - 1) @ noisy
         return bool(evidence.sum() > 1.1 * freedom + 20 * freedom**0.5 + 100)
 

@@ -1,6 +1,5 @@
 """Ways to act while episodes are played."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +12,8 @@ from dynpg_torch.runtime.seeds import draw_seed
 
 # The chance a step of starting a random run, and its longest length, are drawn for each episode
 # on a log scale, as no one setting suits both balancing and swinging up.
-_CHANCES = (0.05, 0.4)
-_HOLDS = (1.0, 12.0)
+_CHANCES = (0.04, 0.6)
+_HOLDS = (1.0, 8.0)
 _NOISES = (0.05, 0.7)
 # Noise on a raw action far past this would be lost in the squashing.
 _RESPONSIVE = 2.0
@@ -26,6 +25,7 @@ class _Habit:
     chance: float
     hold: float
     noise: float
+    far: bool
     action: Array | int = 0
     left: int = 0
 
@@ -38,7 +38,6 @@ class Wandering:
     Args:
         policy: The policy to follow.
         generator: Seeds the noise.
-        explores: From an episode's number to whether it wanders at all.
         lost: No reward has told actions apart yet, so runs may be much longer.
         blind: Take random actions only.
     """
@@ -47,13 +46,12 @@ class Wandering:
         self,
         policy: Policy,
         generator: torch.Generator,
-        explores: Callable[[int], bool],
         lost: bool = False,
         blind: bool = False,
     ) -> None:
         self.greedy, self.head = following(policy), policy.actions
         self.rng = np.random.default_rng(draw_seed(generator))
-        self.explores, self.lost, self.blind = explores, lost, blind
+        self.lost, self.blind = lost, blind
         self.habits: dict[int, _Habit] = {}
         if isinstance(self.head, GaussianActions):
             bounded = (self.head.high - self.head.low).isfinite().flatten().numpy()
@@ -63,24 +61,26 @@ class Wandering:
         """Raw actions for the running episodes."""
         raw = self.greedy(x, t, mask, numbers)
         for row, number in enumerate(numbers):
-            if not t[row] and self.explores(number):
+            if not t[row]:
                 self.habits[number] = self._habit(self.lost, self.blind)
-            if number in self.habits:
-                legal = None if mask is None else mask[row]
-                raw[row] = self._wander(self.habits[number], raw[row], legal)
+            legal = None if mask is None else mask[row]
+            raw[row] = self._wander(self.habits[number], raw[row], legal)
         return raw
 
     def _habit(self, lost: bool, blind: bool) -> _Habit:
         holds = (_HOLDS[1], _HOLDS[1] ** 2) if lost else _HOLDS
         low, high = np.log([_CHANCES, holds, _NOISES]).T
         chance, hold, noise = np.exp(low + (high - low) * self.rng.random(3))
-        return _Habit(1.0 if blind else chance, hold, noise)
+        return _Habit(1.0 if blind else chance, hold, noise, lost)
 
     def _wander(self, habit: _Habit, greedy: Array, legal: Array | None) -> Array | int:
         if legal is not None and not legal[habit.action]:
             habit.left = 0
         if not habit.left and self.rng.random() < habit.chance:
-            habit.left = int(min(1 / (1 - self.rng.random()), habit.hold))
+            draw = self.rng.random()
+            habit.left = int(
+                1 + draw * habit.hold if habit.far else min(1 / (1 - draw), habit.hold)
+            )
             habit.action = self._random(greedy, legal)
         if habit.left:
             habit.left -= 1
@@ -112,7 +112,7 @@ class Deviating(Wandering):
     """
 
     def __init__(self, policy: Policy, generator: torch.Generator, times: range) -> None:
-        super().__init__(policy, generator, lambda number: True)
+        super().__init__(policy, generator)
         self.times = times
         self.turns: list[int] = []
 

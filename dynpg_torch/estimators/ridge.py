@@ -7,7 +7,7 @@ since it is small, and noise in it changes the policy.
 import torch
 from torch import Tensor
 
-_VALUE_PENALTY, _ADVANTAGE_PENALTY = 0.3, 30.0
+_VALUE_PENALTY, _ADVANTAGE_PENALTY = 10.0, 100.0
 # The penalties above hold for features whose variances sum to this.
 _VARIANCE = 64.0
 _ADVANTAGE_WEIGHTS = 512
@@ -78,8 +78,10 @@ class QuadraticRidge(_Ridge):
         # With many coordinates the advantage uses only the features' leading directions.
         leading = max(_ADVANTAGE_WEIGHTS // len(terms), 8)
         self.axes = torch.linalg.eigh(self.features.T @ self.features)[1][:, -leading:]
-        gram = self._eye(size + len(terms) * self.axes.shape[1]) * _ADVANTAGE_PENALTY
-        gram[:size] *= _VALUE_PENALTY / _ADVANTAGE_PENALTY
+        # A few far-out actions leave the usual ones' terms small, which must not stiffen the fit.
+        spreads = terms[:, moved].var(1, correction=0).clamp(1e-6, 1).double()
+        own = (_ADVANTAGE_PENALTY * spreads).repeat_interleave(self.axes.shape[1])
+        gram = self.unit * torch.cat([own.new_full((size,), _VALUE_PENALTY), own]).diag()
         for rows in moved.nonzero()[:, 0].split(4096):
             part = self.features[rows]
             crossed = terms.T[rows, :, None] * (part @ self.axes)[:, None]
@@ -93,4 +95,6 @@ class QuadraticRidge(_Ridge):
         moments = torch.cat([targets, self.terms * targets]) @ self.features
         flat = torch.cat([moments[0], (moments[1:] @ self.axes).flatten()])
         solved, size = (self.inverse @ flat.double()).float(), moments.shape[1]
-        return torch.cat([solved[None, :size], solved[size:].view(len(self.terms), -1) @ self.axes.T])
+        return torch.cat(
+            [solved[None, :size], solved[size:].view(len(self.terms), -1) @ self.axes.T]
+        )

@@ -19,7 +19,7 @@ NETWORK_SETTINGS = frozenset({"hidden", "activation", "lr", "steps", "batch_size
 # Up to this horizon a network policy depends on time. Past it, one policy serves every step.
 TIMED = 100
 _HIDDEN, _ACTOR_HIDDEN = (64, 128), (64, 64)
-_BATCH, _RATE, _ACTOR_RATE = 256, 0.004, 0.01
+_BATCH, _RATE, _ACTOR_RATE = 256, 0.016, 0.01
 
 
 class ActorCritic(nn.Module):
@@ -31,13 +31,15 @@ class ActorCritic(nn.Module):
         horizon: If given, the critic also depends on the time step, as does an MLP actor.
     """
 
+    started: Tensor
+
     def __init__(self, problem: Any, settings: Settings, horizon: int | None) -> None:
         super().__init__()
         self.settings, self.horizon = settings, horizon
         self.head = actions_of(problem.action_space)
         observations, n = Observations(describe_space(problem.observation_space)), self.head.n
         spreads = n if isinstance(self.head, GaussianActions) else 0
-        activation = settings.activation or "relu"
+        activation = settings.activation or "tanh"
         width = 1 + 2 * n if spreads else n
         self.critic = ActionCritic(
             observations, width, settings.hidden or _HIDDEN, activation, horizon
@@ -48,6 +50,7 @@ class ActorCritic(nn.Module):
             hidden = settings.hidden or (_ACTOR_HIDDEN if spreads else _HIDDEN)
             self.actor = spread_network(observations, n, hidden, activation, horizon, spreads)
         self.copies_critic = isinstance(settings.policy, str) and not spreads
+        self.register_buffer("started", torch.tensor(False))
 
     def descent(self, stage: int, steps: int) -> Descent:
         """The size of a fit: the user's settings for `stage`, or else `steps` steps."""
@@ -77,8 +80,11 @@ class ActorCritic(nn.Module):
         count = descent.steps * descent.batch
         rows = visits.moves[torch.randint(len(visits.moves), (count,), generator=generator)]
         # Before its first stage the critic is all zeros, and its targets say little.
-        if outputs.any():
+        if self.started:
             critic.shape_features(inputs, rows, backup(outputs), readout, descent)
+        else:
+            critic.whiten(inputs)
+            self.started.fill_(True)
         outputs = critic.run_stages(inputs, outputs, backup, stages)
         self._move_actor(visits, rows, outputs, readout, descent)
 

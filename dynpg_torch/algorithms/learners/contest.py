@@ -83,8 +83,11 @@ class Contest:
 
     @property
     def contender(self) -> Entry:
-        """The policy that most deserves further episodes."""
-        return max(self.entries, key=lambda e: (e.mean + self.error(e) / 4, e.number))
+        """The leader or its most hopeful rival, whichever is less well known."""
+        leader = self.leader
+        rival = max(self.entries, key=lambda e: (e is not leader, self._hope(e)))
+        threat = self._hope(rival)[0] > leader.mean - self.error(leader) / 2
+        return rival if threat and rival.count <= leader.count else leader
 
     def state_dict(self) -> dict[str, Any]:
         """Everything, as plain values and tensors."""

@@ -10,8 +10,9 @@ from dynpg_torch.estimators.acting import following
 from dynpg_torch.estimators.visits import Visits
 from dynpg_torch.policies import Policy
 
-# The end of a budget goes to telling the best policies apart.
-_FINAL_SHARE = 0.15
+# The end of a budget goes to telling the best policies apart: this share, or up to twice as much
+# if that is what two episodes need.
+_FINAL_SHARE = 0.1
 _EPISODES_FOR_RECORD = 3
 # A gain counts as progress above this share of all that has been gained.
 _WORTHWHILE = 0.01
@@ -39,17 +40,22 @@ class ContestedLearner(EpisodicLearner):
     @property
     def learning_budget(self) -> float:
         """The steps left before the end of the budget, which goes to the contest."""
-        return self.budget - _FINAL_SHARE * (self.settings.max_env_steps or 0)
+        share = _FINAL_SHARE * (self.settings.max_env_steps or 0)
+        return self.budget - max(share, min(2 * share, 2 * self.length))
 
     def learn(self, generator: torch.Generator) -> None:
-        """Improve `actor`, and `enter` it with some greedy episodes."""
+        """Improve `actor`, and now and then `enter` it."""
         raise NotImplementedError
 
     def remember(self, visits: Visits, generator: torch.Generator) -> None:
         """Take note of episodes that were played for the contest."""
 
-    def enter(self, trials: Visits) -> None:
-        """Enter `actor` in the contest with the episodes that it played greedily."""
+    def enter(self, generator: torch.Generator, steps: float) -> None:
+        """Enter `actor` in the contest, with greedy episodes of about `steps` steps in all."""
+        if self.budget <= 0:
+            return
+        trials = Visits.joined(self.play(following(self.actor), generator, steps))
+        self.remember(trials, generator)
         returns, plain = self.returns(trials)
         if len(returns):
             self.contest.enter(self.actor.state_dict(), returns, plain)
@@ -59,14 +65,15 @@ class ContestedLearner(EpisodicLearner):
         """Learn, unless it is time to settle the contest; then test a contender again."""
         contest = self.contest
         final = self.learning_budget <= 0
-        settling = bool(contest.entries) and (final or self._promising(contest.contender))
+        promising = [entry for entry in contest.entries if self._promising(entry)]
+        settling = bool(promising) or (final and bool(contest.entries))
         if not settling:
             self.learn(generator)
         if not contest.entries:
             self.policy.load_state_dict(self.actor.state_dict())
             return
-        contender = contest.contender
-        doubtful = contender is not contest.leader or contender.count < EPISODES_FOR_TARGET
+        contender = promising[-1] if promising else contest.contender
+        doubtful = contender is not contest.leader or contender.count < _EPISODES_FOR_RECORD
         if self.budget > 0 and (settling or (doubtful and self.round_steps > 2 * self.longest)):
             self._retest(contender, generator)
         self._crown(contest.leader)

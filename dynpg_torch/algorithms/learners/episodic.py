@@ -49,15 +49,18 @@ class EpisodicLearner(Learner):
         """The steps to gather before learning again: a fixed share of those taken so far."""
         return int(min(max(_GROWTH * self.env_steps, _SMALLEST_ROUND), self.largest_round))
 
-    def play(self, behaviour: Behaviour, generator: torch.Generator, steps: float) -> list[Visits]:
-        """Play whole episodes for about `steps` steps within the budget.
+    def play(
+        self, behaviour: Behaviour, generator: torch.Generator, steps: float, most: float = math.inf
+    ) -> list[Visits]:
+        """Play whole episodes for about `steps` steps, broken off at `most` or at the budget.
 
         Returns:
             Each rank's episodes, numbered as its `behaviour` saw them.
         """
         ranks, steps = self.ranks, steps / self.ranks.size
         copies = min(max(round(steps / min(2 * self.longest, self.length)), 1), MOST_COPIES)
-        budget = ranks.share(int(self.budget)) if self.budget < math.inf else math.inf
+        most = min(max(most, 1), self.budget)
+        budget = ranks.share(math.ceil(most)) if most < math.inf else math.inf
         own = self.environments.play(behaviour, ranks.own(generator), copies, 1, steps, budget)
         visits = own.mapped(ranks.gather)
         self.env_steps += len(visits.moves)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from dynpg_torch.algorithms.learners.actor_critic import NETWORK_SETTINGS, TIMED, ActorCritic
 from dynpg_torch.algorithms.learners.contested import ContestedLearner
 from dynpg_torch.algorithms.settings import Settings
-from dynpg_torch.estimators.acting import following
 from dynpg_torch.estimators.exploration import Deviating
 from dynpg_torch.estimators.visits import Visits
 from dynpg_torch.policies import Stack, Table, make_policy
@@ -83,9 +82,7 @@ class RolledIn(ContestedLearner):
         self.stage, self.time = self.stage + 1, self.time - 1
         if self.time < 0 or self.learning_budget <= 0:
             self.time, self.idle = min(self.reach, self.steps - 1), self.idle + 1
-            if self.budget > 0:
-                trials = self.play(following(self.actor), generator, steps / 2)
-                self.enter(Visits.joined(trials))
+            self.enter(generator, steps / 2)
 
     def train_round(self, generator: torch.Generator) -> None:
         """Run a round, and note whether it made progress."""
@@ -102,8 +99,11 @@ class RolledIn(ContestedLearner):
     def _sample(self, times: range, generator: torch.Generator, steps: float) -> Visits:
         """Each episode's random action, as an episode of one step that pays the return after it."""
         behaviour = Deviating(self.actor, self.ranks.own(generator), times)
-        visits = Visits.joined(self.play(behaviour, generator, steps))
-        turns = self.ranks.gather(torch.tensor(behaviour.turns, dtype=torch.int64))
+        parts = self.play(behaviour, generator, steps)
+        # The budget may have ended the last episodes before their first step.
+        unplayed = len(parts[self.ranks.rank].lengths) - len(behaviour.turns)
+        turns = self.ranks.gather(torch.tensor(behaviour.turns + [-1] * unplayed))
+        visits = Visits.joined(parts)
         self.reach = max(self.reach if self.steps > 1 else 0, self.longest - 1)
         whole = ~visits.cut[visits.last][visits.episode]
         rows = ((visits.t == turns[visits.episode]) & ~visits.last & whole).nonzero()[:, 0]

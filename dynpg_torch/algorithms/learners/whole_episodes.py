@@ -17,14 +17,15 @@ from dynpg_torch.updates.natural import natural_step
 
 _HIDDEN, _TRACE = (64, 64), 0.9
 _BASELINE_STEPS, _BASELINE_BATCH, _BASELINE_RATE, _BASELINE_TRACE = 24, 256, 0.005, 0.98
-_STEPS, _RATE, _TABLE_RATE, _MAX_KL = 10, 0.003, 0.1, 0.05
-_TRIAL_EVERY = 3
+_STEPS, _RATE, _TABLE_RATE, _MAX_KL = 20, 0.002, 0.1, 0.05
+_CLIP = 0.2
+_TRIAL_EVERY = 2
 
 
 class WholeEpisodes(ContestedLearner):
     """Each round samples episodes, fits a baseline, and steps the policy within a KL limit.
 
-    NPG takes one natural step. SimPG and PG take Adam steps on the importance-weighted objective.
+    NPG takes one natural step. SimPG and PG take Adam steps on PPO's clipped objective.
 
     Attributes:
         baseline: The value of a state, and of the time step if there is a horizon.
@@ -58,8 +59,8 @@ class WholeEpisodes(ContestedLearner):
         else:
             self._ascend(batch, lr or (_TABLE_RATE if self.settings.policy == "tabular" else _RATE))
         self.step += 1
-        if self.budget > 0 and (self.step % _TRIAL_EVERY == 0 or self.learning_budget <= 0):
-            self.enter(Visits.joined(self.play(following(self.actor), generator, steps / 3)))
+        if self.step % _TRIAL_EVERY == 0 or self.learning_budget <= 0:
+            self.enter(generator, steps / 2)
 
     def _batch(self, visits: Visits, generator: torch.Generator) -> Batch:
         """The moves with their standardised advantages. The baseline is refitted afterwards."""
@@ -92,6 +93,8 @@ class WholeEpisodes(ContestedLearner):
             shift = log_probs() - before
             if (shift.expm1() - shift).mean() > _MAX_KL:
                 break
-            loss = -(shift.exp() * batch.q).mean()
+            # A move whose chance has changed enough in the right direction pulls no further.
+            ratio = shift.exp()
+            loss = -(ratio * batch.q).minimum(ratio.clamp(1 - _CLIP, 1 + _CLIP) * batch.q).mean()
             self.curves["gradient_norm"] = descend(loss, self.optimiser)
             self.gradient_steps += 1
