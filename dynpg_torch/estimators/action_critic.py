@@ -47,11 +47,13 @@ class Backup:
 
     def __call__(self, outputs: Tensor) -> Tensor:
         """Targets [n] for the actions taken, if the future is greedy in `outputs` [c, n]."""
-        values, agreed = self.readout.best(outputs)
-        values = values.clamp(self.low, self.high) * self.goes_on
-        errors = self.rewards + self.discount * values.roll(-1) - values
+        best, agreed = self.readout.best(outputs)
+        values = best.clamp(self.low, self.high) * self.goes_on
+        # What a later action lost by being only near the best is not this action's fault.
+        taken = values - (best - self.readout.taken(outputs, slice(None))) * agreed
+        errors = self.rewards + self.discount * values.roll(-1) - taken
         carry = (agreed & self.moved).roll(-1) * (self.discount * _TRACE)
-        return values + running_sums(errors, carry, _TRACE_STEPS)
+        return (taken + running_sums(errors, carry, _TRACE_STEPS)).clamp(self.low, self.high)
 
 
 class ActionCritic(nn.Module):

@@ -209,7 +209,7 @@ class Environments:
 
 
 def _converter(head: Actions) -> Callable[[Array], Any]:
-    """`head.to_space` for arrays. The usual cases avoid torch, which would cost more than a step."""
+    """`head.to_space` for arrays. The usual cases avoid torch, which costs more than a step."""
     if isinstance(head, DiscreteActions):
         return lambda raw: (raw + head.start).tolist()
     low, high = (bound.numpy().astype(head.dtype) for bound in (head.low, head.high))

@@ -17,7 +17,7 @@ _HOLDS = (1.0, 8.0)
 _NOISES = (0.05, 0.7)
 # Noise on a raw action far past this would be lost in the squashing.
 _RESPONSIVE = 2.0
-_BLIND_SHARE = 0.3
+_BLIND_SHARE = 0.4
 
 
 @dataclass
@@ -100,38 +100,45 @@ class Wandering:
 
 
 class Deviating(Wandering):
-    """Rolls in by wandering, takes one random action, and then follows the policy.
+    """Rolls in by wandering, takes a random action within `times`, and then follows the policy.
 
     Args:
         policy: The policy to follow.
         generator: Seeds the noise.
-        times: The time of an episode's random action is drawn from these.
+        times: The first random action's time is drawn from these, on a log scale, as late ones
+            are often not reached.
+        chance: The chance of another random action at each later step within `times`.
 
     Attributes:
-        turns: That time, for each episode played.
+        deviations: The episode and the time of each of those random actions.
     """
 
-    def __init__(self, policy: Policy, generator: torch.Generator, times: range) -> None:
+    def __init__(
+        self, policy: Policy, generator: torch.Generator, times: range, chance: float
+    ) -> None:
         super().__init__(policy, generator)
-        self.times = times
-        self.turns: list[int] = []
+        self.times, self.chance = times, chance
+        self.turns: dict[int, int] = {}
+        self.deviations: list[tuple[int, int]] = []
 
     def __call__(self, x: Array, t: list[int], mask: Array | None, numbers: list[int]) -> Array:
         """Raw actions for the running episodes."""
         raw, rng = self.greedy(x, t, mask, numbers), self.rng
-        for row, number in enumerate(numbers):
-            if not t[row]:
-                self.turns.append(self.times[rng.integers(len(self.times))])
+        for row, (number, now) in enumerate(zip(numbers, t, strict=True)):
+            if not now:
+                self.turns[number] = self.times[int((len(self.times) + 1) ** rng.random()) - 1]
                 # Where most actions end an episode, only long runs of one action get far.
-                self.habits[number] = self._habit(*[rng.random() < _BLIND_SHARE] * 2)
-            legal = None if mask is None else mask[row]
-            if t[row] < self.turns[number]:
+                blind = rng.random() < _BLIND_SHARE
+                self.habits[number] = self._habit(blind and rng.random() < 0.5, blind)
+            legal, turn = None if mask is None else mask[row], self.turns[number]
+            if now < turn:
                 raw[row] = self._wander(self.habits[number], raw[row], legal)
-            elif t[row] == self.turns[number]:
-                near = raw.ndim > 1 and rng.random() < 0.5
-                raw[row] = (
-                    self._near(raw[row], _NOISES[1]) if near else self._random(raw[row], legal)
-                )
+            elif now == turn or (now in self.times and rng.random() < self.chance):
+                self.deviations.append((number, now))
+                if raw.ndim > 1 and rng.random() < 0.5:
+                    raw[row] = self._near(raw[row], _NOISES[1])
+                else:
+                    raw[row] = self._random(raw[row], legal)
         return raw
 
 

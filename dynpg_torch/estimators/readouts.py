@@ -10,7 +10,7 @@ from dynpg_torch.estimators.visits import Visits
 from dynpg_torch.policies import GaussianActions
 
 # An action this near the best, as a share of its range, still counts as the policy's own.
-_NEAR = 0.3
+_NEAR = 0.1
 
 
 class DiscreteReadout:
@@ -29,7 +29,7 @@ class DiscreteReadout:
         """The regression of these outputs on `features` [n, k]."""
         return DiscreteRidge(features, ~self.visits.last, self.visits.action, self.count)
 
-    def taken(self, outputs: Tensor, rows: Tensor) -> Tensor:
+    def taken(self, outputs: Tensor, rows: Tensor | slice) -> Tensor:
         """Q [r] of the actions taken at `rows` [r], from their outputs [c, r]."""
         return outputs.gather(0, self.visits.action[rows][None])[0]
 
@@ -44,7 +44,7 @@ class DiscreteReadout:
 
 
 class QuadraticReadout:
-    """Q = c + sum of (b u + a u^2), where u is the action scaled to [-1, 1] by the range tried.
+    """Q = c + sum of (b u + a u^2), where u is the centred action over half the range tried.
 
     The outputs are c, then each coordinate's b, then each one's a.
 
@@ -56,8 +56,10 @@ class QuadraticReadout:
         self.visits = visits
         actions = head.to_space(visits.action).reshape(len(visits), -1).T.double()
         low, high = torch.aminmax(actions[:, visits.moves], dim=1, keepdim=True)
-        self.centre, self.radius = (high + low) / 2, (high - low) / 2
-        self.scaled = ((actions - self.centre) / self.radius.clamp_min(1e-30)).clamp(-1, 1).float()
+        self.centre = actions[:, visits.moves].mean(1, keepdim=True)
+        self.radius = ((high - low) / 2).clamp_min(1e-30)
+        self.ends = [((end - self.centre) / self.radius).float() for end in (low, high)]
+        self.scaled = ((actions - self.centre) / self.radius).float().clamp(*self.ends)
         self.terms = torch.cat([self.scaled, self.scaled.square()])
         self.level = torch.eye(1 + len(self.terms), 1)
 
@@ -65,14 +67,14 @@ class QuadraticReadout:
         """The regression of these outputs on `features` [n, k]."""
         return QuadraticRidge(features, ~self.visits.last, self.terms)
 
-    def taken(self, outputs: Tensor, rows: Tensor) -> Tensor:
+    def taken(self, outputs: Tensor, rows: Tensor | slice) -> Tensor:
         """Q [r] of the actions taken at `rows` [r], from their outputs [c, r]."""
         return outputs[0] + (outputs[1:] * self.terms[:, rows]).sum(0)
 
     def peaks(self, outputs: Tensor) -> Tensor:
         """The best scaled actions [m, n]. A parabola that opens upwards peaks at a bound."""
         slope, bend = outputs[1:].chunk(2)
-        return (slope / (-2 * bend).clamp_min(1e-20)).clamp(-1, 1)
+        return (slope / (-2 * bend).clamp_min(1e-20)).clamp(*self.ends)
 
     def best(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The best Q [n], and whether the action taken was near the best [n]."""

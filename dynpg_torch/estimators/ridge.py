@@ -79,7 +79,7 @@ class QuadraticRidge(_Ridge):
         leading = max(_ADVANTAGE_WEIGHTS // len(terms), 8)
         self.axes = torch.linalg.eigh(self.features.T @ self.features)[1][:, -leading:]
         # A few far-out actions leave the usual ones' terms small, which must not stiffen the fit.
-        spreads = terms[:, moved].var(1, correction=0).clamp(1e-6, 1).double()
+        spreads = terms[:, moved].var(1, correction=0).clamp(1e-3, 1).double()
         own = (_ADVANTAGE_PENALTY * spreads).repeat_interleave(self.axes.shape[1])
         gram = self.unit * torch.cat([own.new_full((size,), _VALUE_PENALTY), own]).diag()
         for rows in moved.nonzero()[:, 0].split(4096):

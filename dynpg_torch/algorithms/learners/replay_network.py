@@ -17,6 +17,8 @@ from dynpg_torch.problems.environment import GymnasiumProblem
 
 _STAGES = 20
 _FEWEST_STEPS, _MOST_STEPS, _ROWS_A_STEP = 8, 200, 20
+# The peak of a parabola asks more of the features than the best of a few actions does.
+_BOX_EFFORT = 3
 _FORESIGHT = 1.4
 _TRIAL_SHARE = 0.25
 _CURIOSITY = 0.1
@@ -65,7 +67,8 @@ class ReplayNetwork(ContestedLearner):
         return min(self.problem.discount, 1 - 1 / steps)
 
     def _train(self, visits: Visits, generator: torch.Generator) -> None:
-        steps = min(max(self.round_steps // _ROWS_A_STEP, _FEWEST_STEPS), _MOST_STEPS)
+        effort = 1 if isinstance(self.actor.actions, DiscreteActions) else _BOX_EFFORT
+        steps = min(max(effort * self.round_steps // _ROWS_A_STEP, _FEWEST_STEPS), _MOST_STEPS)
         descent = self.pair.descent(self.stage, steps)
         rewards = self._rewards(visits)
         self.pair.improve(visits, rewards, self._discount(), _STAGES, descent, generator)

@@ -14,37 +14,47 @@ from dynpg_torch.policies import Stack, Table, make_policy
 from dynpg_torch.problems.environment import GymnasiumProblem
 from dynpg_torch.updates.greedy import rank_logits
 
-_FIT_STEPS, _FEWEST_EPISODES, _MOST_EPISODES, _MOST_STEPS = 48, 32, 2000, 20_000
+_FEWEST_EPISODES, _MOST_EPISODES, _MOST_STEPS = 32, 2000, 20_000
+_FEWEST_STEPS, _MOST_FIT_STEPS, _SAMPLES_A_STEP = 4, 48, 16
+# A pass has a stage for each this many episodes' worth of the steps taken, plus the credit. So
+# horizons up to 10 have a stage for each time step from the start.
+_EPISODES_A_STAGE, _CREDIT = 1000, 100_000
 # A table's earlier samples keep this weight at each new pass, as their future has changed.
-_STALE = 0.5
+_STALE = 0.7
+_BORROWED = 0.5
 _IDLE_PASSES = 3
+# Within a stage of several time steps, actions are all random until this many steps are taken,
+# and ever more rarely after that.
+_RANDOM_STEPS = 2000
 
 
 class RolledIn(ContestedLearner):
-    """Each episode gives one sample: roll in, act at random once, then follow the frozen future.
+    """A sample is an episode that rolls in, acts at random, then follows the frozen future.
 
     A stage fits Q to those returns and becomes greedy in it. Passes run backwards from the latest
     time step reached, and each rolls in with the last one's policy, so it can reach further.
+    On a long horizon, neighbouring time steps share a stage until samples are plentiful.
 
     Without a horizon, or past `TIMED` steps, the future is the last stage's policy repeated, and
     each stage is a pass.
 
     Attributes:
         steps: The number of time steps with a policy of their own.
-        time: The time step that the next stage trains.
+        time: The last time step that the next stage trains.
+        width: How many time steps share a stage in this pass.
         reach: The latest time step at which an episode has acted.
         idle: The passes finished since progress was last made.
         tallies: For a table, each move's weighted count and total return [2, steps, S, A].
     """
 
     reads = ContestedLearner.reads | NETWORK_SETTINGS
-    remembered = (*ContestedLearner.remembered, "time", "reach", "idle")
+    remembered = (*ContestedLearner.remembered, "time", "width", "reach", "idle")
     tallies: Tensor
 
     def __init__(self, problem: GymnasiumProblem, settings: Settings) -> None:
         super().__init__(problem, settings)
         horizon = problem.horizon if (problem.horizon or math.inf) <= TIMED else None
-        self.steps, self.time, self.reach, self.idle = horizon or 1, 0, -1, 0
+        self.steps, self.time, self.width, self.reach, self.idle = horizon or 1, 0, 1, -1, 0
         self.largest_round = min(_MOST_EPISODES * self.length, _MOST_STEPS)
         self.pair: ActorCritic | None = None
         network: nn.Module
@@ -69,20 +79,28 @@ class RolledIn(ContestedLearner):
         """Run one stage, and enter the policy in the contest if that ends a pass."""
         if self.reach < 0:
             self._sample(range(self.length, self.length + 1), generator, self.round_steps)
-            self.time = min(self.reach, self.steps - 1)
+            self._start_pass()
             return
-        # Half of what is left is kept for another pass, which rolls in with a trained policy.
+        times = range(self.time - self.time % self.width, self.time + 1)
+        # Part of what is left is kept for later passes, which roll in with a trained policy.
+        stages = (self.time + 1 + self.steps) / self.width
         steps = max(self.round_steps, _FEWEST_EPISODES * self.longest)
-        steps = min(steps, max(self.learning_budget / (self.time + 1 + self.steps / 2), 1))
-        timed = self.actor.horizon is not None
-        times = range(self.time, self.time + 1) if timed else range(self.reach // 2 + 1)
-        bandit = self._sample(times, generator, steps)
-        if len(bandit):
-            self._fit_table(bandit) if self.pair is None else self._fit_network(bandit, generator)
-        self.stage, self.time = self.stage + 1, self.time - 1
+        steps = min(steps, max(self.learning_budget / stages, _FEWEST_EPISODES * self.longest / 4))
+        turns = times if self.actor.horizon else range(self.length)
+        if len(bandit := self._sample(turns, generator, steps)):
+            # Steps never reached take the latest policy that was trained.
+            served = range(times.start, self.steps if self.time >= self.reach else times.stop)
+            fit = self._fit_table if self.pair is None else self._fit_network
+            fit(bandit, served, generator)
+        self.stage, self.time = self.stage + 1, times.start - 1
         if self.time < 0 or self.learning_budget <= 0:
-            self.time, self.idle = min(self.reach, self.steps - 1), self.idle + 1
-            self.enter(generator, steps / 2)
+            self.idle += 1
+            self.enter(generator, steps / 5)
+            self._start_pass()
+
+    def _start_pass(self) -> None:
+        stages = max((self.env_steps + _CREDIT) // (_EPISODES_A_STAGE * self.length), 1)
+        self.time, self.width = min(self.reach, self.steps - 1), math.ceil(self.steps / stages)
 
     def train_round(self, generator: torch.Generator) -> None:
         """Run a round, and note whether it made progress."""
@@ -97,16 +115,18 @@ class RolledIn(ContestedLearner):
         return self.idle >= _IDLE_PASSES and super().stalled
 
     def _sample(self, times: range, generator: torch.Generator, steps: float) -> Visits:
-        """Each episode's random action, as an episode of one step that pays the return after it."""
-        behaviour = Deviating(self.actor, self.ranks.own(generator), times)
+        """Each random action within `times`, as a one-step episode that pays its return."""
+        chance = min(1, (_RANDOM_STEPS / (self.env_steps + 1)) ** 0.5)
+        behaviour = Deviating(self.actor, self.ranks.own(generator), times, chance)
         parts = self.play(behaviour, generator, steps)
-        # The budget may have ended the last episodes before their first step.
-        unplayed = len(parts[self.ranks.rank].lengths) - len(behaviour.turns)
-        turns = self.ranks.gather(torch.tensor(behaviour.turns + [-1] * unplayed))
+        own = parts[self.ranks.rank]
+        episodes, turns = torch.tensor(behaviour.deviations, dtype=torch.int64).view(-1, 2).T
+        marked = torch.zeros_like(own.last)
+        marked[(own.t == 0).nonzero()[episodes, 0] + turns] = True
         visits = Visits.joined(parts)
-        self.reach = max(self.reach if self.steps > 1 else 0, self.longest - 1)
+        self.reach = max(self.reach, self.longest - 1)
         whole = ~visits.cut[visits.last][visits.episode]
-        rows = ((visits.t == turns[visits.episode]) & ~visits.last & whole).nonzero()[:, 0]
+        rows = (self.ranks.gather(marked) & whole).nonzero()[:, 0]
         discount = self.problem.discount
         tails = None if self.problem.horizon else self._values(visits)[visits.last]
         return visits.bandit(rows, visits.to_go(discount, tails)[rows])
@@ -118,27 +138,30 @@ class RolledIn(ContestedLearner):
         count, total = self.tallies[:, 0, visits.x]
         return (total / count).nan_to_num(-math.inf).amax(1).nan_to_num(neginf=0)
 
-    def _fit_table(self, bandit: Visits) -> None:
-        tallies, moves = self.tallies[:, self.time].mul_(_STALE), bandit.moves
+    def _fit_table(self, bandit: Visits, times: range, generator: torch.Generator) -> None:
+        rows, moves = slice(times.start, times.stop), bandit.moves
         cells, returns = (bandit.x[moves], bandit.action[moves]), bandit.reward[moves]
-        tallies[0].index_put_(cells, torch.ones_like(returns), accumulate=True)
-        tallies[1].index_put_(cells, returns, accumulate=True)
-        logits = self.actor.network.logits.view(self.steps, *tallies.shape[1:])
-        # A state without samples at a time step borrows the choice made in this stage.
-        blank = ~self.tallies[0].any(2)
-        blank[self.time] = True
-        fresh = blank & tallies[0].any(1)
-        q = (tallies[1] / tallies[0]).nan_to_num(-math.inf)
-        logits.copy_(rank_logits(q).where(fresh[..., None], logits))
+        new = torch.zeros_like(self.tallies[:, 0])
+        new[0].index_put_(cells, torch.ones_like(returns), accumulate=True)
+        new[1].index_put_(cells, returns, accumulate=True)
+        self.tallies[:, rows] = _STALE * self.tallies[:, rows] + new[:, None]
+        count, total = self.tallies
+        # The other time steps speak for a move with no samples, and chance breaks ties.
+        pooled = total.sum(0) / count.sum(0)
+        q = ((total + _BORROWED * pooled) / (count + _BORROWED)).nan_to_num(-math.inf)
+        q += 1e-9 * returns.abs().max().clamp_min(1e-9) * torch.rand(q.shape, generator=generator)
+        self.actor.network.weight.detach().copy_(rank_logits(q).flatten(0, 1))
         self.gradient_steps += 1
 
-    def _fit_network(self, bandit: Visits, generator: torch.Generator) -> None:
+    def _fit_network(self, bandit: Visits, times: range, generator: torch.Generator) -> None:
         assert self.pair is not None
-        descent = self.pair.descent(self.stage, _FIT_STEPS)
+        steps = min(max(len(bandit.moves) // _SAMPLES_A_STEP, _FEWEST_STEPS), _MOST_FIT_STEPS)
+        descent = self.pair.descent(
+            self.stage, steps if self.pair.copies_critic else _MOST_FIT_STEPS
+        )
         self.pair.improve(bandit, bandit.reward, 0.0, 1, descent, generator)
         self.gradient_steps += 1 + descent.taken
         self.curves["gradient_norm"] = descent.gradient_norm
         if isinstance(stack := self.actor.network, Stack):
-            # Steps never reached take the latest policy that was trained.
-            for t in range(self.time, self.steps if self.time >= self.reach else self.time + 1):
+            for t in times:
                 stack.at(t).load_state_dict(self.pair.actor.state_dict())

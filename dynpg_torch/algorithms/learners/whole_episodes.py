@@ -1,14 +1,14 @@
 """SimPG, PG and NPG in an environment: one policy, stepped on whole episodes from `reset`."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dynpg_torch.algorithms.learners.contested import ContestedLearner
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.acting import following
 from dynpg_torch.estimators.critic import neural_critic
 from dynpg_torch.estimators.visits import Visits, running_sums
-from dynpg_torch.policies import Network, make_network, make_policy
+from dynpg_torch.policies import Network, Table, make_network, make_policy
 from dynpg_torch.problems.environment import GymnasiumProblem
 from dynpg_torch.updates.batch import Batch
 from dynpg_torch.updates.descent import Descent, trainable
@@ -29,6 +29,8 @@ class WholeEpisodes(ContestedLearner):
 
     Attributes:
         baseline: The value of a state, and of the time step if there is a horizon.
+        common: For a table with a horizon, a round's change [S, A] to all time steps alike. Each
+            step's own logits see few samples, so they move more slowly.
     """
 
     reads = ContestedLearner.reads | {"hidden", "activation", "lr", "batch_size"}
@@ -42,7 +44,11 @@ class WholeEpisodes(ContestedLearner):
         network = make_network(problem, settings.policy, hidden, settings.activation, horizon)
         self.begin(make_policy(problem, network.cpu()))
         self.baseline = neural_critic(self.environments.observations, "mlp", hidden, horizon)
+        pooled = isinstance(network, Table) and horizon is not None
+        self.common = nn.Parameter(torch.zeros_like(network.logits[0])) if pooled else None
         self.optimiser = torch.optim.Adam(trainable(self.actor))
+        if self.common is not None:
+            self.optimiser.add_param_group({"params": [self.common]})
 
     def learn(self, generator: torch.Generator) -> None:
         """Take one round's step, and now and then enter the policy in the contest."""
@@ -85,9 +91,15 @@ class WholeEpisodes(ContestedLearner):
     def _ascend(self, batch: Batch, rate: float) -> None:
         def log_probs() -> Tensor:
             assert batch.actions is not None
-            return self.actor.actions.log_prob(batch.outputs(self.actor), batch.actions)
+            outputs = batch.outputs(self.actor)
+            if self.common is not None:
+                outputs = outputs + self.common[batch.x]
+            return self.actor.actions.log_prob(outputs, batch.actions)
 
         self.optimiser.param_groups[0]["lr"] = rate
+        if self.common is not None:
+            self.optimiser.param_groups[1]["lr"] = rate
+            self.optimiser.param_groups[0]["lr"] = rate / self.length**0.5
         before = log_probs().detach()
         for _ in range(_STEPS):
             shift = log_probs() - before
@@ -98,3 +110,6 @@ class WholeEpisodes(ContestedLearner):
             loss = -(ratio * batch.q).minimum(ratio.clamp(1 - _CLIP, 1 + _CLIP) * batch.q).mean()
             self.curves["gradient_norm"] = descend(loss, self.optimiser)
             self.gradient_steps += 1
+        if self.common is not None:
+            self.actor.network.logits.add_(self.common.data)
+            self.common.data.zero_()
