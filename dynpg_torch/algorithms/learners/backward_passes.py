@@ -17,6 +17,7 @@ from dynpg_torch.policies.stack import frozen_copy
 from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.problems.stepper import outputs_of
 from dynpg_torch.runtime.seeds import draw_seed
+from dynpg_torch.updates.descent import Descent
 
 _SCOUT_EFFORTS = (1 / 64, 1 / 16, 1 / 16, 1 / 16, 1 / 16, 1 / 16)
 _SCOUT_BUDGET, _FEWEST_SCOUTS = 0.2, 32
@@ -108,6 +109,13 @@ class BackwardPasses(SampledStages):
     def worth_searching(self) -> bool:
         """Scouts are meant to be cheap."""
         return not self.scouting and super().worth_searching()
+
+    def _descent(self, rows: int, pace: float) -> Descent:
+        descent = super()._descent(rows, pace)
+        if not self.steers and self.settings.lr is None:
+            # Close exercise dates have close boundaries, so gentle fits average out the noise.
+            descent.rate *= min(pace, 1.0)
+        return descent
 
     def _start_pass(self, generator: torch.Generator) -> None:
         horizon = self.horizon
