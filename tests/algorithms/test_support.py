@@ -53,7 +53,7 @@ class Climb(gym.Env):
 
 def build(name, criterion, kind, policy):
     mdp = dp.TabularMDP(MOVES, REWARDS, **CRITERIA[criterion])
-    problem, budget = mdp, 20_000
+    problem, budget = mdp, 200_000
     if kind == "simulator":
         problem = Hidden(mdp)
     elif kind == "gymnasium":
@@ -62,6 +62,8 @@ def build(name, criterion, kind, policy):
         )
         budget = 6_000
     options = {} if kind == "exact" else {"gradient": "sampled", "max_env_steps": budget}
+    if not name.startswith("Dyn") and (kind == "simulator" or (kind, policy) == ("sampled", "mlp")):
+        options["steps"] = {"NPG": 15, "HPMD": 8}.get(name, 100)  # the defaults take longer
     return mdp, getattr(dp, name)(problem, policy, **options)
 
 

@@ -39,8 +39,8 @@ def main():
         "table": lambda: dp.DynPG(finite, **sampled),
         "table, one stage": lambda: dp.PG(discounted, **sampled),
         "simulator": lambda: dp.DynPG(Counted(maturity=0.1), **sampled),
-        "critic": lambda: dp.DynAC(discounted, policy="mlp", **sampled),
-        "trajectories": lambda: dp.SimPG(Counted(maturity=0.1), **sampled),
+        "critic": lambda: dp.DynAC(discounted, policy="mlp", steps=20, **sampled),
+        "trajectories": lambda: dp.SimPG(Counted(maturity=0.1), steps=60, **sampled),
     }
     results = {}
     for name, make in makers.items():
