@@ -1,4 +1,4 @@
-"""Default DynAC on Gymnasium's classic tasks, through `reset` and `step` alone.
+"""The default settings on Gymnasium's classic tasks, through `reset` and `step` alone.
 
 A run's score is that of `model.policy` at its end, acting greedily: the exact return where the
 environment has a model, and otherwise the mean of 100 fresh episodes.
@@ -26,11 +26,13 @@ class Task:
     budget: int
     target: float
     exact: bool = False
+    horizon: int | None = None
+    algorithm: str = "DynAC"
 
     @property
     def name(self) -> str:
         """What `--only` matches."""
-        return f"{self.environment}:{self.budget}"
+        return f"{self.environment}:{self.algorithm}:{self.budget}"
 
 
 TASKS = (
@@ -42,6 +44,11 @@ TASKS = (
     Task("FrozenLake-v1", 200_000, 0.735, exact=True),
     Task("FrozenLake8x8-v1", 200_000, 0.89, exact=True),
     Task("Taxi-v4", 200_000, 7.8, exact=True),
+    Task("CliffWalking-v1", 20_000, -13, exact=True, horizon=100),
+    Task("MountainCar-v0", 30_000, -110),
+    Task("MountainCarContinuous-v0", 20_000, 90),
+    Task("CartPole-v1", 100_000, 475, algorithm="DynPG"),
+    Task("CartPole-v1", 50_000, 475, algorithm="SimPG"),
 )
 QUICK = (TASKS[0], Task("FrozenLake-v1", 40_000, 0.7, exact=True))
 
@@ -54,10 +61,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def train(task: Task, seed: int) -> dict[str, Any]:
     """One run's score, cost and curve."""
-    problem, start = dp.GymnasiumProblem(task.environment), time.process_time()
-    model = fit(dp.DynAC(problem, max_env_steps=task.budget, seed=seed))
+    problem, start = dp.GymnasiumProblem(task.environment, task.horizon), time.process_time()
+    model = fit(getattr(dp, task.algorithm)(problem, max_env_steps=task.budget, seed=seed))
     seconds = time.process_time() - start
-    judge = dp.TabularMDP.from_gymnasium(task.environment) if task.exact else problem
+    judge = dp.TabularMDP.from_gymnasium(task.environment, task.horizon) if task.exact else problem
     return {
         "seed": seed,
         "score": dp.evaluate(judge, model.policy, seed=seed).value,
@@ -75,8 +82,8 @@ def run(
     if not tasks:
         raise ValueError(f"--only matches none of: {', '.join(task.name for task in TASKS)}.")
     seeds, results = range(first_seed, first_seed + (3 if quick else 10)), {}
-    print("| Environment | Steps | Target | Median | Worst | Seeds on target | CPU seconds |")
-    print("|---" * 7 + "|")
+    print("| Environment | Algorithm | Steps | Target | Median | Worst | On target | CPU seconds |")
+    print("|---" * 8 + "|")
     for task in tasks:
         runs = [train(task, seed) for seed in seeds]
         scores = [one["score"] for one in runs]
@@ -84,8 +91,8 @@ def run(
         seconds = statistics.median(one["cpu_seconds"] for one in runs)
         results[task.name] = {**asdict(task), "median": median, "met": met, "runs": runs}
         print(
-            f"| {task.environment} | {task.budget:,} | {task.target:g} | {median:.4g} | "
-            f"{min(scores):.4g} | {met} of {len(runs)} | {seconds:.1f} |",
+            f"| {task.environment} | {task.algorithm} | {task.budget:,} | {task.target:g} | "
+            f"{median:.4g} | {min(scores):.4g} | {met} of {len(runs)} | {seconds:.1f} |",
             flush=True,
         )
     return results, _chart(results)
@@ -96,7 +103,8 @@ def _chart(results: dict[str, Any]) -> Figure:
     rows = -(-len(results) // columns)
     figure = Figure((3.4 * columns, 2.9 * rows), layout="constrained")
     for i, row in enumerate(results.values()):
-        axes = figure.add_subplot(rows, columns, i + 1, title=row["environment"], xlabel="steps")
+        title = f"{row['environment']}, {row['algorithm']}"
+        axes = figure.add_subplot(rows, columns, i + 1, title=title, xlabel="steps")
         for one in row["runs"]:
             axes.plot(*zip(*one["curve"], strict=True), color="tab:blue", alpha=0.4)
             axes.plot(one["env_steps"], one["score"], "k.")

@@ -47,7 +47,7 @@ class Referee:
         """Check a policy that took `steps` steps to train. Five episodes screen out poor ones."""
         paused, target = time.perf_counter(), TARGETS[self.name]
         value = mean_return(self.name, act, range(5))
-        reached = value >= target - 0.15 * abs(target)
+        reached = value >= target - 0.1 * abs(target)
         if reached:
             value = mean_return(self.name, act, range(1000, 1100))
             reached = value >= target
@@ -153,7 +153,7 @@ def rejax(name: str, first_seed: int) -> Job:
                 obs = ppo.normalize_obs(state.obs_rms_state, obs)
             return ppo.actor.apply(state.actor_ts.params, obs, method="_action_dist").mode()
 
-        # Compiling ahead keeps a change in the state's weak types from causing a second one.
+        # Weak types in the first state would make the second call to `train` compile again.
         def start(key: Any) -> Any:
             return jax.tree.map(
                 lambda x: jax.numpy.asarray(x, jax.numpy.result_type(x)), ppo.init_state(key)

@@ -21,6 +21,7 @@ _FEWEST_STEPS, _MOST_FIT_STEPS, _SAMPLES_A_STEP = 4, 48, 16
 _EPISODES_A_STAGE, _CREDIT = 1000, 100_000
 # A table's earlier samples keep this weight at each new pass, as their future has changed.
 _STALE = 0.7
+# The mean of a move over all time steps counts as this many samples at each.
 _BORROWED = 0.5
 _IDLE_PASSES = 3
 # Within a stage of several time steps, actions are all random until this many steps are taken,
