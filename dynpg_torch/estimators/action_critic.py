@@ -1,6 +1,7 @@
 """DynAC's critic on replayed transitions: a network whose last layer is solved exactly."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,7 +83,7 @@ class ActionCritic(nn.Module):
         self.network = spread_network(observations, width, hidden, activation, horizon)
 
     @property
-    def _layers(self) -> nn.Sequential:
+    def _layers(self) -> Any:
         assert isinstance(self.network.body, MLP)
         return self.network.body.layers
 
@@ -162,7 +163,7 @@ def spread_network(
     size = torch.Size(observations.shape).numel() + (TIME_FEATURES if horizon else 0)
     body = MLP(size, width, hidden, activation, indexed)
     first, *others = (
-        layer for layer in body.layers[:-1] if isinstance(layer, nn.Linear | nn.Embedding)
+        layer for layer in [*body.layers][:-1] if isinstance(layer, nn.Linear | nn.Embedding)
     )
     if isinstance(first, nn.Linear):
         active = size if observations.states is None else 1 + TIME_FEATURES

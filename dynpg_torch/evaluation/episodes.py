@@ -7,7 +7,7 @@ import torch
 from dynpg_torch.estimators.acting import following
 from dynpg_torch.estimators.episodes import MOST_COPIES, Environments
 from dynpg_torch.evaluation.result import Evaluation
-from dynpg_torch.evaluation.simulated import _check_policy, episode_length
+from dynpg_torch.evaluation.simulated import check_policy, episode_length
 from dynpg_torch.policies import Policy
 from dynpg_torch.problems.environment import GymnasiumProblem
 from dynpg_torch.runtime.seeds import seeded
@@ -29,7 +29,7 @@ def evaluate_episodes(
     if not isinstance(count, int) or count < 2:
         raise ValueError(f"episodes is {count!r}; a standard error needs a whole number from 2.")
     environments = Environments(problem, length)
-    _check_policy(environments, policy)
+    check_policy(environments, policy)
     generator, size = seeded(_STREAM, seed), max(_ROWS_AT_ONCE // length, 1)
     behaviour = following(policy, None if deterministic else generator)
     blocks = []

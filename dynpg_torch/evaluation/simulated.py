@@ -6,11 +6,13 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
+from dynpg_torch.estimators.episodes import Environments
 from dynpg_torch.estimators.trajectories import walk
 from dynpg_torch.evaluation.result import Evaluation
 from dynpg_torch.exact.policies import check_horizon
 from dynpg_torch.policies import Policy
 from dynpg_torch.problems.checker import check_simulator
+from dynpg_torch.problems.problem import Problem
 from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.problems.stepper import Stepper
 from dynpg_torch.problems.tabular import TabularMDP
@@ -23,7 +25,7 @@ _NEGLIGIBLE = 1e-6
 _STREAM = 0xE7A1
 
 
-def episode_length(problem: Simulator, negligible: float = _NEGLIGIBLE) -> int:
+def episode_length(problem: Problem, negligible: float = _NEGLIGIBLE) -> int:
     """The horizon, or else the steps after which the discount is below `negligible`."""
     if problem.horizon is not None:
         return int(problem.horizon)
@@ -58,7 +60,7 @@ def evaluate_simulated(
     if not isinstance(problem, TabularMDP):
         check_simulator(problem)
     stepper, length = Stepper(problem), episode_length(problem)
-    _check_policy(stepper, policy)
+    check_policy(stepper, policy)
     if episodes is None:
         episodes = max(_FEWEST, min(_EPISODES, _DEFAULT_STEPS // length))
     if not isinstance(episodes, int) or episodes < 2:
@@ -82,7 +84,8 @@ def evaluate_simulated(
     return Evaluation(mean, math.sqrt(squares / (done - 1) / done), None, done)
 
 
-def _check_policy(stepper: Stepper, policy: Policy) -> None:
+def check_policy(stepper: Stepper | Environments, policy: Policy) -> None:
+    """Refuse a policy that was made for other spaces or a shorter horizon."""
     if not isinstance(policy, Policy):
         raise ValueError("Sampling episodes needs a Policy, such as model.policy.")
     head = stepper.head

@@ -3,9 +3,9 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dynpg_torch.policies import MLP, GaussianActions, Network
+from dynpg_torch.policies import MLP, GaussianActions, Network, Table
 from dynpg_torch.policies.tables import NEVER
 from dynpg_torch.updates.descent import Descent
 
@@ -16,9 +16,11 @@ _SATURATED = 3.0
 _LOG_STD = -3.0
 
 
-def rank_logits(q: Tensor) -> Tensor:
-    """Logits [..., A] that are greedy in `q`, yet rank the rest for when a mask bans the best."""
-    return NEVER * q.argsort(dim=-1, descending=True, stable=True).argsort(-1).double()
+def rank_actions(table: nn.Module, q: Tensor) -> None:
+    """Make a table greedy in `q` [T, S, A], and rank the rest for when a mask bans the best."""
+    assert isinstance(table, Table)
+    ranks = q.argsort(dim=-1, descending=True, stable=True).argsort(-1)
+    table.logits.copy_(NEVER * ranks.double().view_as(table.logits))
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from dynpg_torch.estimators.exploration import Curious
 from dynpg_torch.estimators.visits import Visits
 from dynpg_torch.policies import Table, make_policy
 from dynpg_torch.problems.environment import GymnasiumProblem
-from dynpg_torch.updates.greedy import rank_logits
+from dynpg_torch.updates.greedy import rank_actions
 
 # A policy has improved when the model says that it gained this share of its value.
 _WORTHWHILE = 1e-3
@@ -67,17 +67,18 @@ class ReplayTable(EpisodicLearner):
             (hopes, prize), tried = model.hopeful(), model.tried
             prize -= min(model.value, 0)
         else:
-            hopes = tried = np.zeros((1, *self.counts.legal.shape))
+            hopes = np.zeros((1, *self.counts.legal.shape))
+            tried = hopes.astype(int)
             prize = 1.0
         behaviour = Curious(hopes, tried, prize, self.ranks.own(generator))
         self._count(self.play(behaviour, generator, self.round_steps))
 
         model = self._fit()
-        self.policy.network.weight.copy_(rank_logits(torch.from_numpy(model.q)).flatten(0, 1))
+        rank_actions(self.policy.network, torch.from_numpy(model.q))
         self.stage += len(model.q)
         self.gradient_steps += len(model.q)
         self.curves["value"] = model.value
-        explored = np.count_nonzero(model.tried)
+        explored = int(np.count_nonzero(model.tried))
         gain = model.value - model.value_of(self.record)
         if explored > self.explored or gain > _WORTHWHILE * abs(model.value) + 1e-6 * model.span:
             self.progressed, self.explored = self.env_steps, explored

@@ -12,7 +12,7 @@ from dynpg_torch.estimators.exploration import Deviating
 from dynpg_torch.estimators.visits import Visits
 from dynpg_torch.policies import Stack, Table, make_policy
 from dynpg_torch.problems.environment import GymnasiumProblem
-from dynpg_torch.updates.greedy import rank_logits
+from dynpg_torch.updates.greedy import rank_actions
 
 _FEWEST_EPISODES, _MOST_EPISODES, _MOST_STEPS = 32, 2000, 20_000
 _FEWEST_STEPS, _MOST_FIT_STEPS, _SAMPLES_A_STEP = 4, 48, 16
@@ -85,7 +85,7 @@ class RolledIn(ContestedLearner):
         times = range(self.time - self.time % self.width, self.time + 1)
         # Part of what is left is kept for later passes, which roll in with a trained policy.
         stages = (self.time + 1 + self.steps) / self.width
-        steps = max(self.round_steps, _FEWEST_EPISODES * self.longest)
+        steps: float = max(self.round_steps, _FEWEST_EPISODES * self.longest)
         steps = min(steps, max(self.learning_budget / stages, _FEWEST_EPISODES * self.longest / 4))
         turns = times if self.actor.horizon else range(self.length)
         if len(bandit := self._sample(turns, generator, steps)):
@@ -151,7 +151,7 @@ class RolledIn(ContestedLearner):
         pooled = total.sum(0) / count.sum(0)
         q = ((total + _BORROWED * pooled) / (count + _BORROWED)).nan_to_num(-math.inf)
         q += 1e-9 * returns.abs().max().clamp_min(1e-9) * torch.rand(q.shape, generator=generator)
-        self.actor.network.weight.detach().copy_(rank_logits(q).flatten(0, 1))
+        rank_actions(self.actor.network, q)
         self.gradient_steps += 1
 
     def _fit_network(self, bandit: Visits, times: range, generator: torch.Generator) -> None:

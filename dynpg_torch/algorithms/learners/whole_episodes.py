@@ -44,10 +44,10 @@ class WholeEpisodes(ContestedLearner):
         network = make_network(problem, settings.policy, hidden, settings.activation, horizon)
         self.begin(make_policy(problem, network.cpu()))
         self.baseline = neural_critic(self.environments.observations, "mlp", hidden, horizon)
-        pooled = isinstance(network, Table) and horizon is not None
-        self.common = nn.Parameter(torch.zeros_like(network.logits[0])) if pooled else None
         self.optimiser = torch.optim.Adam(trainable(self.actor))
-        if self.common is not None:
+        self.common: Tensor | None = None
+        if isinstance(network, Table) and horizon is not None:
+            self.common = nn.Parameter(torch.zeros_like(network.logits[0]))
             self.optimiser.add_param_group({"params": [self.common]})
 
     def learn(self, generator: torch.Generator) -> None:
@@ -110,6 +110,6 @@ class WholeEpisodes(ContestedLearner):
             loss = -(ratio * batch.q).minimum(ratio.clamp(1 - _CLIP, 1 + _CLIP) * batch.q).mean()
             self.curves["gradient_norm"] = descend(loss, self.optimiser)
             self.gradient_steps += 1
-        if self.common is not None:
-            self.actor.network.logits.add_(self.common.data)
+        if self.common is not None and isinstance(table := self.actor.network, Table):
+            table.logits.add_(self.common.data)
             self.common.data.zero_()
