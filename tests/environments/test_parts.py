@@ -91,3 +91,18 @@ def test_one_lucky_episode_earns_a_retest_but_not_the_lead():
     for returns in ([0.0, 20.0] * 50, [13.0]):
         contest.enter({}, *[torch.tensor(returns)] * 2)
     assert (contest.leader.number, contest.contender.number) == (0, 1)
+
+
+@pytest.mark.parametrize(("loss", "leader"), [(1.0, 1), (4.0, 0)])
+def test_a_newer_policy_leads_unless_it_is_clearly_worse(loss, leader):
+    contest, returns = Contest(), torch.tensor([0.0, 20.0] * 100)
+    contest.enter({}, returns, returns)
+    contest.enter({}, returns - loss, returns - loss)
+    assert contest.leader.number == leader
+
+
+def test_a_collapsed_policy_never_displaces_a_barely_tried_one():
+    contest = Contest()
+    for returns in ([500.0], [9.0, 10.0] * 100):
+        contest.enter({}, *[torch.tensor(returns)] * 2)
+    assert contest.leader.number == 0

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # Policies whose weights are kept, and the newest ones whose spread stands in for unknown noise.
 _KEPT, _RECENT = 6, 4
+_WELL_TRIED = 100
 
 
 @dataclass
@@ -78,8 +79,18 @@ class Contest:
 
     @property
     def leader(self) -> Entry:
-        """The policy with the best assured return; of equals, the newest."""
-        return max(self.entries, key=lambda e: (e.mean - self.error(e), e.number))
+        """The policy with the best assured return, or a newer, well tried one that is level.
+
+        The best of several noisy means is flattered, and a newer policy has learned from more.
+        """
+        best = max(self.entries, key=lambda e: (e.mean - self.error(e), e.number))
+        level = [e for e in self.entries if e.count >= _WELL_TRIED and self._is_level(e, best)]
+        return max([best, *level], key=lambda e: e.number)
+
+    def _is_level(self, entry: Entry, best: Entry) -> bool:
+        # Doubt about a barely tried best must not let a policy that is known to be poor through.
+        error = self.error(entry)
+        return best.mean - entry.mean <= 2 * math.hypot(error, min(self.error(best), 2 * error))
 
     @property
     def contender(self) -> Entry:
