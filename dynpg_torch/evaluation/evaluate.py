@@ -29,7 +29,7 @@ def evaluate(
         seed: Seeds the samples, on a stream that training never uses.
     """
     if isinstance(problem, TabularMDP) and episodes is None:
-        value = float(problem.initial @ policy_values(problem, policy, deterministic))
+        value = problem.start_value(policy_values(problem, policy, deterministic))
         return Evaluation(value, 0.0, max(solve(problem, 1e-10).value - value, 0.0))
     if isinstance(problem, Simulator):
         return evaluate_simulated(problem, policy, deterministic, episodes, seed)

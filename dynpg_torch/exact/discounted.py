@@ -9,9 +9,9 @@ where those stall, to a linear solve.
 import numpy as np
 from numpy import ndarray as Array
 
-from dynpg_torch.exact.bellman import expectation, greedy_bound, residual_range, rounding
+from dynpg_torch.exact.bellman import expectation, greedy_bound, residual_range
 from dynpg_torch.exact.chains import chain_of, solve_chain
-from dynpg_torch.exact.held import Held, held_chain
+from dynpg_torch.exact.held import Held, held_chain, most_rise
 from dynpg_torch.kernels.sparse import sweep
 from dynpg_torch.problems.dynamics import SparseTransitions
 from dynpg_torch.problems.tabular import TabularMDP
@@ -57,10 +57,7 @@ def optimal_values(mdp: TabularMDP, tol: float) -> tuple[Array, Array, float]:
         if chain is None:
             best, actions = transitions.back_up(model.rewards, discount, values, ceiling)
         else:
-            # No Q rose by more than the values did, which rules out most actions unseen.
-            rise = discount * residual_range(values - before, transitions.leaks)[1]
-            rise += rounding(transitions.widest, before) + rounding(transitions.widest, values)
-            best, actions = chain.improve(values, ceiling, rise)
+            best, actions = chain.improve(values, ceiling, most_rise(mdp, before, values))
         switched = np.count_nonzero(actions != held) / mdp.states
 
     # The optimum lies between best + scale * low and best + scale * high. Where episodes end,

@@ -1,8 +1,9 @@
-"""The chain of the policy that policy iteration holds, kept up to date as a few actions switch."""
+"""The chain of the policy that a solver holds, kept up to date as a few actions switch."""
 
 import numpy as np
 from numpy import ndarray as Array
 
+from dynpg_torch.exact.bellman import residual_range, rounding
 from dynpg_torch.kernels import sparse as loops
 from dynpg_torch.kernels.compile import spread
 from dynpg_torch.problems.dynamics import DenseTransitions
@@ -14,7 +15,10 @@ class DenseHeld:
 
     Attributes:
         actions: The actions [S] that are held.
+        skipped: Whether the last `improve` could skip most actions.
     """
+
+    skipped = False
 
     def __init__(self, mdp: TabularMDP) -> None:
         self.model, self.discount = mdp.at(0), mdp.discount
@@ -41,7 +45,8 @@ class DenseHeld:
         ceiling += rise
         ceiling[np.arange(len(held)), self.actions] = held
         rows = np.flatnonzero(ceiling > held[:, None])
-        if 4 * len(rows) > ceiling.size:
+        self.skipped = 4 * len(rows) <= ceiling.size
+        if not self.skipped:
             return model.transitions.back_up(model.rewards, self.discount, values, ceiling)
         later = model.transitions.matrix[rows] @ values
         ceiling.ravel()[rows] = model.rewards.ravel()[rows] + self.discount * later
@@ -50,6 +55,8 @@ class DenseHeld:
 
 class SparseHeld:
     """`DenseHeld`'s methods. Each state has room for the longest of its rows."""
+
+    skipped = False
 
     def __init__(self, mdp: TabularMDP) -> None:
         self.model, self.discount = mdp.at(0), mdp.discount
@@ -77,7 +84,9 @@ class SparseHeld:
         model, best, choice = self.model, self.step(values), self.actions.copy()
         # Short rows stream from memory faster than they can be picked out, unless few are needed.
         sample = slice(None, None, 1 + len(best) // 500)
-        if (ceiling[sample] + rise > best[sample, None]).mean() > 0.15 + 1 / ceiling.shape[1]:
+        needed = (ceiling[sample] + rise > best[sample, None]).mean() - 1 / ceiling.shape[1]
+        self.skipped = bool(needed <= 0.15)
+        if not self.skipped:
             return model.transitions.back_up(model.rewards, self.discount, values, ceiling)
         arguments = (*self.csr, model.rewards, self.discount, values, ceiling, rise, best, choice)
         spread(loops.improve, len(best), ceiling.size, *arguments)
@@ -85,6 +94,13 @@ class SparseHeld:
 
 
 Held = DenseHeld | SparseHeld
+
+
+def most_rise(mdp: TabularMDP, before: Array, after: Array) -> float:
+    """The most that any Q rose when the next values went from `before` [S] to `after` [S]."""
+    transitions = mdp.at(0).transitions
+    rise = mdp.discount * residual_range(after - before, transitions.leaks)[1]
+    return rise + rounding(transitions.widest, before) + rounding(transitions.widest, after)
 
 
 def held_chain(mdp: TabularMDP) -> Held:

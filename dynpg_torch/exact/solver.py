@@ -10,9 +10,12 @@ from torch import Tensor
 
 from dynpg_torch.exact.bellman import back_up, q_values, rounding
 from dynpg_torch.exact.discounted import optimal_values
+from dynpg_torch.exact.held import held_chain, most_rise
 from dynpg_torch.policies import Policy, Table, TableStack, make_policy
 from dynpg_torch.policies.tables import NEVER
 from dynpg_torch.problems.tabular import TabularMDP
+
+_LARGE = 100_000  # transitions; below this, a backup costs less than deciding what to skip
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,19 @@ def backward_induction(mdp: TabularMDP) -> Solution:
         raise ValueError("Backward induction needs a horizon. Use dp.solve.")
     stack = TableStack(mdp.states, mdp.actions, mdp.horizon, greedy=True)
     values, q, error = mdp.terminal_rewards, np.empty((mdp.states, mdp.actions)), 0.0
-    for t in reversed(range(mdp.horizon)):
-        later = values
-        _, values, actions = back_up(mdp, later, t, q)
+    large = len(mdp.dynamics) == 1 and mdp.at(0).transitions.size > _LARGE
+    chain, later, actions = held_chain(mdp) if large else None, values, np.empty(0, np.int64)
+    for done, t in enumerate(reversed(range(mdp.horizon))):
+        before, later = later, values
+        # Once the values rise evenly most actions need no look. Until then, try now and then.
+        if chain is not None and (chain.skipped or done % 6 == 3):
+            chain.switch(actions)
+            values, actions = chain.improve(later, q, most_rise(mdp, before, later))
+        else:
+            _, values, actions = back_up(mdp, later, t, q)
         error = mdp.discount * error + rounding(mdp.at(t).transitions.widest, values)
         stack.push(actions[None])
-    return Solution(values, make_policy(mdp, stack), error, float(mdp.initial @ values), mdp, later)
+    return Solution(values, make_policy(mdp, stack), error, mdp.start_value(values), mdp, later)
 
 
 def solve(mdp: TabularMDP, tol: float = 1e-8) -> Solution:
@@ -72,9 +82,7 @@ def solve(mdp: TabularMDP, tol: float = 1e-8) -> Solution:
     values, actions, error = optimal_values(mdp, tol)
     table = Table(mdp.states, mdp.actions).requires_grad_(False)
     make_greedy(table.logits, actions)
-    return Solution(
-        values, make_policy(mdp, table), error, float(mdp.initial @ values), mdp, values
-    )
+    return Solution(values, make_policy(mdp, table), error, mdp.start_value(values), mdp, values)
 
 
 def make_greedy(logits: Tensor, actions: Array) -> None:

@@ -92,8 +92,9 @@ class TableStack(Part, _Rows):
         if self.growing:
             self._resize(filled)
         first = self.horizon - filled
-        rows = torch.from_numpy(tables[::-1].reshape(len(tables) * self.states, -1).copy())
-        self.weight.detach().narrow(0, first * self.states, len(rows)).copy_(rows)
+        # After a torch copy its threads would spin, and take a core from the next backup.
+        rows = tables[::-1].reshape(len(tables) * self.states, -1)
+        self.weight.detach().numpy()[first * self.states :][: len(rows)] = rows
         self.filled.fill_(filled)
 
     def _resize(self, steps: int) -> None:

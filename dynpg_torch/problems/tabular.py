@@ -206,6 +206,11 @@ class TabularMDP(Simulator):
         low = min(r.min(where=r > -np.inf, initial=np.inf) for r in tables)
         return float(low), float(max(r.max() for r in tables))
 
+    def start_value(self, values: Array) -> float:
+        """The mean of `values` [S] over the initial distribution."""
+        # After a BLAS product its threads would spin, and take a core from the next backup.
+        return float(np.einsum("s,s->", self.initial, values))
+
     def distribution(self, given: Any, name: str) -> Array:
         """Check a distribution [S] over states. One state stands for itself, None for uniform."""
         if given is None:

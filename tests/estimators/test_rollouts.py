@@ -79,7 +79,9 @@ def test_candidates_are_legal(seed, count):
     mask = torch.rand(20, 9, generator=generator) < 0.2
     mask[:, seed % 9] = True
     choices = choices_for(Stepper(problem).head, torch.ones(9), count)
-    picks = choices.candidates(make_network(problem, "mlp"), View(torch.ones(20, 2), mask), generator)
+    picks = choices.candidates(
+        make_network(problem, "mlp"), View(torch.ones(20, 2), mask), generator
+    )
     assert picks.shape == (count, 20) and mask.gather(1, picks.T).all()
 
 

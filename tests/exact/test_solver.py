@@ -118,3 +118,21 @@ def test_skipping_actions_misses_none_with_masks_and_uneven_rows(seed, density):
     solution = dp.solve(dp.TabularMDP(moves, rewards, discount=0.95), 1e-9)
     backed_up = (rewards + 0.95 * moves @ solution.values).max(1)
     np.testing.assert_allclose(backed_up, solution.values, rtol=0, atol=2e-9)
+
+
+@pytest.mark.parametrize("density", [0.2, 1])
+@pytest.mark.parametrize("discount", [0.9, 1])
+def test_skipping_actions_leaves_backward_induction_exact(density, discount):
+    rng = np.random.default_rng(0)
+    moves = rng.random((300, 8, 300)) ** 9 * (rng.random((300, 8, 300)) < density)
+    moves /= moves.sum(2, keepdims=True)
+    rewards, values = rng.normal(size=(300, 8)) - 3, 9 * rng.normal(size=300)
+    rewards[::3, 2] = -np.inf
+    mdp = dp.TabularMDP(moves, rewards, 25, discount, terminal_rewards=values)
+    solution = dp.solve(mdp)
+    for t in reversed(range(25)):
+        q = rewards + discount * moves @ values
+        values = q.max(1)
+        assert (solution.policy.act(np.arange(300), t) == q.argmax(1)).all()
+    np.testing.assert_allclose(solution.values, values, rtol=0, atol=1e-11)
+    np.testing.assert_allclose(solution.q_values, q, rtol=0, atol=1e-11)

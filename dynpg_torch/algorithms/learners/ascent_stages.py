@@ -22,6 +22,8 @@ from dynpg_torch.updates.stepper import Stepper
 
 _POINTS = 50
 _CHUNK_SECONDS = 0.25
+# On a large table, a point on the curves costs as much as dozens of the kernel's steps.
+_LARGE_TABLE, _WORTH_A_POINT = 10_000, 256
 _KERNEL_SECONDS = 3e-9  # per table entry and step
 _NETWORK_SECONDS = {"gradient": 3e-4, "natural": 5e-3, "mirror": 5e-2}  # per step
 _NETWORK_STEPS = {"natural": 24, "mirror": 1}
@@ -69,6 +71,8 @@ class AscentStages(ExactStages):
         else:
             self.seconds = self.total * pace
             self.chunk = max(1, min(self.total // _POINTS, int(_CHUNK_SECONDS / pace)))
+            if self.closed_form and self.q.size > _LARGE_TABLE:
+                self.chunk = max(self.chunk, _WORTH_A_POINT)
         self.left = 0
 
     def _effort(self, stage: int) -> tuple[float, int]:

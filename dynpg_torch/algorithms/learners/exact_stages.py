@@ -159,8 +159,8 @@ class ExactStages(Learner):
             logs = np.log(np.where(probabilities > 0, probabilities, 1))
             entropy = -float(mu @ (probabilities * logs).sum(1) / (mu.sum() or 1))
         advantage = np.where(q > -np.inf, q, 0) - exact.expectation(probabilities, q)[:, None]
-        norm = np.linalg.norm(mu[:, None] * probabilities * advantage) * rows.step**0.5
-        value = float(self.problem.initial @ values)
+        norm = (np.square(mu[:, None] * probabilities * advantage).sum() * rows.step) ** 0.5
+        value = self.problem.start_value(values)
         self.curves.update(value=value, gradient_norm=float(norm), entropy=entropy)
 
     @torch.no_grad()
@@ -197,7 +197,7 @@ class ExactStages(Learner):
 
     def _stationary_value(self) -> float:
         values = exact.policy_values(self.problem, self.policy, self.greedy or self.follows_trainer)
-        return float(self.problem.initial @ values)
+        return self.problem.start_value(values)
 
     def stage_objective(self) -> Objective:
         """The current bandit's loss, at the live policy, or at the greedy step's uniform start."""
