@@ -1,5 +1,6 @@
 """Reading the transition table `P` of a Gymnasium environment."""
 
+from contextlib import closing
 from typing import Any
 
 import gymnasium as gym
@@ -38,7 +39,7 @@ def read_environment(
         env = gym.make(env_or_id, **options)
     except gym.error.Error as error:
         raise ValueError(f"Gymnasium cannot make {env_or_id!r}: {error}") from error
-    with env:
+    with closing(env):
         return _read(env)
 
 

@@ -147,6 +147,7 @@ class ExactStages(Learner):
         rows = slice(None, None, math.ceil(len(self.q) / _CURVE_STATES))
         q, mu = self.q[rows], self.mu[rows]
         if self.greedy:
+            assert values is not None  # a greedy stage is never left half done
             if self.policy is self.live:
                 make_greedy(self.logits, choice)
             # The gradient where the one step starts; where it ends there is none.
