@@ -40,7 +40,7 @@ class DiscreteReadout:
     def best(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The best Q [n], and whether the action taken was the best [n]."""
         values = self.legal(outputs).amax(0)
-        return values, outputs.gather(0, self.visits.action[None])[0] >= values
+        return values, self.taken(outputs, slice(None)) >= values
 
 
 class QuadraticReadout:

@@ -29,9 +29,8 @@ def optimal_values(mdp: TabularMDP, tol: float) -> tuple[Array, Array, float]:
     values, ceiling = np.zeros(mdp.states), model.rewards.copy()
     actions = ceiling.argmax(1)
     best = expectation(actions, ceiling)
-    mixing = mdp.states > _SMALL
-    chain = held_chain(mdp) if mixing else None
-    seidel = mixing and isinstance(transitions, SparseTransitions)
+    chain = held_chain(mdp) if mdp.states > _SMALL else None
+    seidel = chain is not None and isinstance(transitions, SparseTransitions)
     solved, gained, switched = False, np.inf, 1.0
 
     while True:

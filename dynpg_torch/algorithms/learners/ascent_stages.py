@@ -1,7 +1,7 @@
 """Exact stages that take a set number of steps from a fresh start, as published."""
 
 import copy
-from typing import Any, cast
+from typing import Any
 
 import torch
 from numpy import ndarray as Array
@@ -105,11 +105,11 @@ class AscentStages(ExactStages):
         if not self.closed_form:
             self._autograd_steps(lr, steps, generator)
         elif self.update == "gradient":
-            arguments = (cast(Table, self.live.network).logits.numpy(), self.q, lr * self.mu, steps)
+            arguments = (self.logits.numpy(), self.q, lr * self.mu, steps)
             spread(ascend, len(self.q), 2 * self.q.size * steps, *arguments)
         else:
             # Q is fixed and an action that drops out never returns, so the steps add up to one.
-            logits = cast(Table, self.live.network).logits
+            logits = self.logits
             logits.copy_(mirror_step(logits, torch.from_numpy(self.q), self.divergence, lr * steps))
         self.left -= steps
         self.step += steps

@@ -8,6 +8,7 @@ from numpy import ndarray as Array
 
 from dynpg_torch import theory
 from dynpg_torch.algorithms.settings import Settings
+from dynpg_torch.evaluation.simulated import episode_length
 from dynpg_torch.problems.tabular import TabularMDP
 from dynpg_torch.runtime.memory import require_memory
 
@@ -41,7 +42,7 @@ def stochastic_plan(
     mdp: TabularMDP, settings: Settings, moves: int, every_move: bool
 ) -> StochasticPlan:
     """The user's numbers where given, else the theorems' under the paper preset, else defaults."""
-    reach = math.ceil(math.log(_NEGLIGIBLE, mdp.discount)) if 0 < mdp.discount < 1 else 1
+    reach = episode_length(mdp, _NEGLIGIBLE)
     if settings.paper:
         rates, steps, batches = _published(mdp, settings, every_move)
     else:
