@@ -7,7 +7,7 @@ from dynpg_torch.policies import DiscreteActions, GaussianActions
 from dynpg_torch.policies.actions import Actions
 from dynpg_torch.problems.stepper import View, outputs_of
 
-_MOST_PROBES = 8
+_MOST_PROBES, _MOST_LEAPS = 8, 9
 # Continuous paths that do not stray still move by this share of an impulse. Otherwise the next
 # stage would not know the states that this one's probes lead to.
 _DITHER = 0.3
@@ -122,6 +122,31 @@ class ContinuousChoices:
         axes = torch.eye(self.head.n)[(first + torch.arange(self.pairs)[:, None]) % self.head.n]
         probes = (axes - 2 * (axes * normals).sum(2, keepdim=True) * normals) * self.spread
         return self._in_space(torch.cat([centres[None], centres + probes, centres - probes]))
+
+
+class Leaps(ContinuousChoices):
+    """Far-off actions: the network's own with one entry set to a level across its whole range.
+
+    Args:
+        near: The stage's local choices.
+        seen: Some of the policy's actions [n, m]. An unbounded range reaches a little past them.
+        generator: Picks the leaps, if there are too many to try.
+    """
+
+    def __init__(self, near: ContinuousChoices, seen: Tensor, generator: torch.Generator) -> None:
+        super().__init__(near.head, near.width, near.spread)
+        low = self.low.where(self.low.isfinite(), seen.amin(0) - 2 * self.width)
+        high = self.high.where(self.high.isfinite(), seen.amax(0) + 2 * self.width)
+        shares = torch.linspace(0, 1, 5 if self.head.n == 1 else 3, dtype=low.dtype)
+        levels = low.lerp(high, shares[:, None]).flatten()
+        picked = torch.randperm(len(levels), generator=generator)[:_MOST_LEAPS]
+        self.levels, self.axes, self.count = levels[picked], picked % self.head.n, 1 + len(picked)
+
+    def candidates(self, network: nn.Module, view: View, generator: torch.Generator) -> Tensor:
+        """Actions [1 + L, n, ...]: the network's, then each leap."""
+        actions = self._centres(network, view).repeat(self.count, 1, 1)
+        actions[torch.arange(1, self.count), :, self.axes] = self.levels[:, None].to(actions)
+        return self._in_space(actions)
 
 
 Choices = DiscreteChoices | ContinuousChoices

@@ -77,9 +77,28 @@ def fit_means(
     Returns:
         How far the actions moved from the centres, in probe lengths (root mean square).
     """
+    targets, whiten = newton_targets(actions, q, spread, trust)
+    taken = regress_means(network, head, x, targets, whiten, spread, descent)
+    moves = (taken - actions[0, : len(taken)].to(taken)) / spread.to(taken.device)
+    return float(moves.square().mean().sqrt())
+
+
+def regress_means(
+    network: Network,
+    head: GaussianActions,
+    x: Tensor,
+    targets: Tensor,
+    whiten: Tensor,
+    spread: Tensor,
+    descent: Descent,
+) -> Tensor:
+    """Regress the policy's actions on `targets` [n, m], with errors times `whiten` [m, m].
+
+    Returns:
+        The new actions in the first rows of `x`.
+    """
     inputs = scaled_inputs(network, x)
-    newton = newton_targets(actions, q, spread, trust)
-    targets, whiten = (part.to(inputs.device) for part in newton)
+    targets, whiten = targets.to(inputs.device), whiten.to(inputs.device)
     head, spread = head.to(inputs.device), spread.to(inputs.device)
     _scale_outputs(network, head, targets[:_SAMPLE], spread)
     shift, gain = network.shift.float(), network.gain.float()
@@ -102,9 +121,7 @@ def fit_means(
     varied = float((targets[:_SAMPLE] @ whiten).var(0, correction=0).mean())
     descent.run(network.body, inputs, loss, enough=_CLOSE * varied)
     with torch.no_grad():
-        taken = head.to_space(network.body(inputs[:_SAMPLE]) * gain + shift).flatten(1)
-    moves = (taken - actions[0, :_SAMPLE].to(taken)) / spread
-    return float(moves.square().mean().sqrt())
+        return head.to_space(network.body(inputs[:_SAMPLE]) * gain + shift).flatten(1)
 
 
 @torch.no_grad()

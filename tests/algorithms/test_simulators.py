@@ -77,6 +77,23 @@ class Savings(dp.Simulator):
         return 1.2 * state * (1 - action), (state * action).sqrt()[:, 0], never(state)
 
 
+class Peaks(dp.Simulator):
+    """A noisy reward with a peak of 1 at the first action tried, and one of 2 at a far action."""
+
+    observation_space, action_space = Box(-1, 1, (1,)), Box(-1, 1, (1,))
+
+    def __init__(self, horizon, discount):
+        self.horizon, self.discount = horizon, discount
+
+    def reset(self, n, generator):
+        return 2.0 * torch.randint(2, (n, 1), generator=generator) - 1
+
+    def step(self, state, action, t, generator):
+        peaks = (-30 * action**2).exp() + 2 * (-30 * (action - 0.9 * state) ** 2).exp()
+        noise = action * torch.randn(action.shape, generator=generator)
+        return self.reset(len(state), generator), (peaks + noise)[:, 0], never(state)
+
+
 def percent_over(problem, policy):
     result = dp.evaluate(problem.tabular(), problem.orders(policy))
     return -100 * result.gap / result.value
@@ -141,6 +158,13 @@ def test_continuous_actions_find_their_scale_and_their_bounds(fit, scale, low, h
     state = torch.tensor([[-0.8], [0.0], [0.8]])
     wanted = (scale * (1 + state)).clamp(low, high).double()
     assert torch.allclose(policy.act(state, 0), wanted, atol=0.04 * scale)
+
+
+@pytest.mark.parametrize("criterion", [(2, 1.0), (None, 0.1)])
+def test_continuous_actions_leave_a_local_optimum(fit, criterion):
+    policy = fit(dp.DynPG(Peaks(*criterion), batch_size=2048, steps=40)).policy
+    state = torch.tensor([[-1.0], [1.0]])
+    assert torch.allclose(policy.act(state, 0), 0.9 * state, atol=0.05)
 
 
 def test_masks_hold_among_many_actions(fit):

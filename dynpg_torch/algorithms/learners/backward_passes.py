@@ -37,7 +37,6 @@ class BackwardPasses(SampledStages):
     Attributes:
         previous: The policy as the last pass left it.
         passes: Passes finished.
-        scouting: Whether the current pass is a cheap one.
         steers: Whether actions affect the next state.
         plan: The current pass's roll-in seed, paths a rank, and bounds on its steps.
         values: Each path's sampled value at the time step trained last, if known.

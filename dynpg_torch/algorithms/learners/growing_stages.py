@@ -102,7 +102,8 @@ class GrowingStages(SampledStages):
 
     def train_chunk(self, generator: torch.Generator) -> None:
         """Train one stage."""
-        scouting, future = self.finals < 0, self._future()
+        self.scouting = scouting = self.finals < 0
+        future = self._future()
         blocks = self._blocks(self._rows(future), scouting, self.ranks.own(generator))
         stride = self._stride
         pace = 1 + 1 / (1 + self.stage)

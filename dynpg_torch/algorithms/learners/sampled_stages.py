@@ -8,19 +8,27 @@ import torch
 from torch import Tensor, nn
 
 from dynpg_torch.algorithms.learners.base import Objective
-from dynpg_torch.algorithms.learners.simulated import SimulatorLearner
+from dynpg_torch.algorithms.learners.simulated import HIDDEN, SimulatorLearner
 from dynpg_torch.algorithms.settings import Settings
-from dynpg_torch.estimators.choices import Choices, DiscreteChoices, choices_for, usual_width
+from dynpg_torch.estimators.choices import (
+    Choices,
+    ContinuousChoices,
+    Leaps,
+    choices_for,
+    usual_width,
+)
 from dynpg_torch.estimators.rollouts import Future, Shortcut, action_values, roll_out
 from dynpg_torch.evaluation.simulated import block_rows, episode_returns
 from dynpg_torch.policies import DiscreteActions, Network, Table, make_policy
+from dynpg_torch.policies.build import mlp_network
 from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.problems.stepper import View, joined, outputs_of
 from dynpg_torch.runtime.seeds import draw_seed, seeded
 from dynpg_torch.updates.batch import Batch, objective
 from dynpg_torch.updates.descent import Descent, trainable
+from dynpg_torch.updates.leaps import leap_targets
 from dynpg_torch.updates.logits import fit_logits
-from dynpg_torch.updates.means import fit_means
+from dynpg_torch.updates.means import fit_means, regress_means
 
 # A stage at full effort: its states, the simulator steps that it may spend on each, and its fit.
 _ROWS, _CONTINUOUS_ROWS, _STEPS_A_ROW = 1 << 18, 1 << 15, 48
@@ -31,6 +39,8 @@ _ROUNDS, _FEWEST_TO_REPEAT = 8, 256
 # long that the stage is tried again, and one so long that the width is doubled too.
 _PROBES, _TRUST, _AGAIN, _FAR = (1 / 8, 1 / 4), 2.0, 0.25, 0.75
 _HELD, _DEAR = 2048, 8
+# Leaps are tried only if the budget would pay for this many stages at each time step to come.
+_SPARE = 50
 SURE = 2.0
 
 
@@ -61,12 +71,14 @@ class SampledStages(SimulatorLearner):
 
     Attributes:
         live: The network being trained. Each stage starts from the last one's.
+        scouting: Whether the current stage is a cheap one.
         cost: Simulator steps a state in the last stage.
         width: For continuous actions, the size [m] of a move that matters.
     """
 
     reads = frozenset({"batch_size", "steps", "lr", "hidden", "activation"})
     remembered: tuple[str, ...] = ("cost", "width", "reach")
+    scouting: bool
 
     def __init__(self, problem: Simulator, settings: Settings) -> None:
         super().__init__(problem, settings)
@@ -109,7 +121,7 @@ class SampledStages(SimulatorLearner):
         t: int,
         future: Future,
         guide: nn.Module,
-        scouting: bool,
+        wide: bool,
         pace: float,
         generator: torch.Generator,
     ) -> tuple[Samples, bool]:
@@ -120,35 +132,46 @@ class SampledStages(SimulatorLearner):
             t: The time step.
             future: What follows.
             guide: The best network so far for this time step.
-            scouting: Whether to try many actions.
+            wide: Whether to try many actions.
             pace: Multiplies the number of gradient steps.
             generator: The stream that all ranks share.
 
         Returns:
             The samples, and whether the action made any difference.
         """
-        fixed = bool(self.settings.options() & {"lr", "steps"})
-        last_move = math.inf
+        if self.discrete:
+            choices, start = self.choices(wide), self.problem.action_space.start
+            samples = self._sample(blocks, t, future, choices, guide, generator)
+            x, actions, q, descent = self._prepared(samples, t, pace, generator)
+            mattered = fit_logits(self.live, x, actions - start, q, descent)
+            self._record(descent, x, mattered)
+            return samples, mattered
+        samples = self._climb(blocks, t, future, guide, wide, pace, generator)
+        spare = self.budget >= _SPARE * (t + 1) * self.cost * samples.q.shape[1] * self.ranks.size
+        if self.scouting and spare and self._leap(blocks, t, future, samples, pace, generator):
+            samples = self._climb(blocks, t, future, self.live, wide, pace, generator)
+        return samples, True
+
+    def _climb(
+        self,
+        blocks: Sequence[Block],
+        t: int,
+        future: Future,
+        guide: nn.Module,
+        wide: bool,
+        pace: float,
+        generator: torch.Generator,
+    ) -> Samples:
+        """Take Newton steps from `guide`'s continuous actions while they move far."""
+        last_move, probe = math.inf, _PROBES[wide]
         for _ in range(_ROUNDS):
-            choices = self.choices(scouting)
-            samples = self._sample(blocks, t, future, choices, guide, self.ranks.own(generator))
-            x, actions, q = self._pooled(
-                generator, samples.view.x, samples.actions.transpose(0, 1), samples.q.T
-            )
-            actions, q = actions.transpose(0, 1), q.T.contiguous()
-            self.cost = self.ranks.total(self.stepper.steps) / len(x)
-            self.held = (t, x[:_HELD].clone(), actions[:, :_HELD].clone(), q[:, :_HELD].clone())
-            descent = self._descent(len(x), pace)
-            descent.search = self.worth_searching() and not fixed
-            if isinstance(choices, DiscreteChoices):
-                mattered = fit_logits(self.live, x, actions - choices.head.start, q, descent)
-                self._record(descent, x, mattered)
-                return samples, mattered
-            assert isinstance(self.live, Network)
+            choices = self.choices(wide)
+            assert isinstance(self.live, Network) and isinstance(choices, ContinuousChoices)
+            samples = self._sample(blocks, t, future, choices, guide, generator)
+            x, actions, q, descent = self._prepared(samples, t, pace, generator)
             actions = actions.reshape(*q.shape, -1)
-            probe, spread = _PROBES[scouting], choices.spread
             moved = fit_means(
-                self.live, choices.head, x, actions, q, spread, descent, _TRUST / probe
+                self.live, choices.head, x, actions, q, choices.spread, descent, _TRUST / probe
             )
             self._record(descent, x, True)
             varied = actions[0].std(0, correction=0).float()
@@ -165,7 +188,55 @@ class SampledStages(SimulatorLearner):
                 self.width = (2 * self.width).minimum(self.widest)
             if self.budget < self.cost * len(x) * 2 * (t + 1):
                 break
-        return samples, True
+        return samples
+
+    def _leap(
+        self,
+        blocks: Sequence[Block],
+        t: int,
+        future: Future,
+        climbed: Samples,
+        pace: float,
+        generator: torch.Generator,
+    ) -> bool:
+        """Try far-off continuous actions, and move `live` to them if they are better."""
+        near = self.choices(True)
+        assert isinstance(self.live, Network) and isinstance(near, ContinuousChoices)
+        seen = self.ranks.gather(climbed.actions[0]).reshape(-1, near.head.n)
+        samples = self._sample(
+            blocks, t, future, Leaps(near, seen, generator), self.live, generator
+        )
+        x, actions, q = self._shuffled(samples, generator)
+        judge = mlp_network(self.stepper.observations, len(q), HIDDEN, "silu", 0, None, 0)
+        descent = self._descent(len(x), pace)
+        targets = leap_targets(judge, x, actions.reshape(*q.shape, -1), q, descent)
+        if targets is not None:
+            whiten = (1 / near.spread).diag()
+            regress_means(self.live, near.head, x, targets, whiten, near.spread, descent)
+            # Later roll-ins and probes must range as far as the policy does.
+            varied = targets.std(0).to(self.width)
+            self.width = self.width.maximum(varied).minimum(self.widest)
+        self.gradient_steps += descent.taken
+        return targets is not None
+
+    def _prepared(
+        self, samples: Samples, t: int, pace: float, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor, Tensor, Descent]:
+        """The samples `_shuffled`, and the size of a fit to them. Notes their cost."""
+        x, actions, q = self._shuffled(samples, generator)
+        self.cost = self.ranks.total(self.stepper.steps) / len(x)
+        self.held = (t, x[:_HELD].clone(), actions[:, :_HELD].clone(), q[:, :_HELD].clone())
+        descent = self._descent(len(x), pace)
+        descent.search = self.worth_searching() and not self.settings.options() & {"lr", "steps"}
+        return x, actions, q, descent
+
+    def _shuffled(
+        self, samples: Samples, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """All ranks' observations [n, ...], actions [K, n, ...] and Q [K, n]."""
+        columns = (samples.view.x, samples.actions.transpose(0, 1), samples.q.T)
+        x, actions, q = self._pooled(generator, *columns)
+        return x, actions.transpose(0, 1), q.T.contiguous()
 
     def worth_searching(self) -> bool:
         """Whether the last samples cost enough to deserve several fits."""
@@ -185,7 +256,7 @@ class SampledStages(SimulatorLearner):
         guide: nn.Module,
         generator: torch.Generator,
     ) -> Samples:
-        parts = []
+        parts, generator = [], self.ranks.own(generator)
         with self.sampling():
             for block in blocks:
                 view = self.stepper.look(block.state, t)
