@@ -16,9 +16,9 @@ from dynpg_torch.problems.tabular import TabularMDP
 from dynpg_torch.theory import dynpg_schedule, reward_bound
 from dynpg_torch.updates.batch import objective
 from dynpg_torch.updates.descent import trainable
+from dynpg_torch.updates.gradient import Optimisation
 from dynpg_torch.updates.mirror import mirror_fit, mirror_step
 from dynpg_torch.updates.natural import SAFE_KL, natural_step
-from dynpg_torch.updates.stepper import Stepper
 
 _POINTS = 50
 _CHUNK_SECONDS = 0.25
@@ -47,7 +47,7 @@ class AscentStages(ExactStages):
         super().__init__(problem, settings)
         self.update, self.divergence = update_of(settings), divergence_of(settings)
         plain, custom = self.update == "gradient", settings.optimizer or settings.scheduler
-        Stepper.check(self.update, settings.lr, settings.optimizer, settings.scheduler)
+        Optimisation.check(self.update, settings.lr, settings.optimizer, settings.scheduler)
         self.closed_form = isinstance(self.live.network, Table) and not custom
         self.hurried = not (plain or settings.paper or settings.lr or settings.steps)
         if not (self.hurried and self.closed_form):
@@ -118,15 +118,15 @@ class AscentStages(ExactStages):
 
     def _autograd_steps(self, lr: float, steps: int, generator: torch.Generator) -> None:
         policy, batch, settings = self.live, self.batch(), self.settings
-        stepper = Stepper(
+        optimisation = Optimisation(
             trainable(policy), lr, settings.optimizer, settings.scheduler, self.optimizer_state
         )
         for _ in range(steps):
             if self.update == "gradient":
-                stepper.descend(-objective(policy, batch))
+                optimisation.descend(-objective(policy, batch))
             elif self.update == "natural":
                 natural_step(policy, batch, lr, SAFE_KL)
             else:
                 target = mirror_step(batch.outputs(policy), batch.q, self.divergence, lr)
                 mirror_fit(policy, batch, target, _FIT_STEPS, generator)
-        self.optimizer_state = stepper.state()
+        self.optimizer_state = optimisation.state()

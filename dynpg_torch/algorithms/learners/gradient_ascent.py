@@ -17,8 +17,8 @@ from dynpg_torch.policies import Table
 from dynpg_torch.problems.tabular import TabularMDP
 from dynpg_torch.updates.batch import objective
 from dynpg_torch.updates.descent import trainable
+from dynpg_torch.updates.gradient import Optimisation
 from dynpg_torch.updates.natural import SAFE_KL, natural_step
-from dynpg_torch.updates.stepper import Stepper
 
 _DENSE_STATES = 500  # past these, PG's kernel loses to a sparse solve
 _FIRST_REVIEW = 2048
@@ -48,7 +48,7 @@ class GradientAscent(ExactOneStage):
         super().__init__(problem, settings)
         self.natural = update_of(settings) == "natural"
         custom = settings.optimizer or settings.scheduler
-        Stepper.check(update_of(settings), settings.lr, settings.optimizer, settings.scheduler)
+        Optimisation.check(update_of(settings), settings.lr, settings.optimizer, settings.scheduler)
         plain = not (self.follows_trainer or custom)
         self.closed_form = plain and bool(problem.horizon or problem.states <= _DENSE_STATES)
         self.converges = plain and not self.lr
@@ -142,7 +142,7 @@ class GradientAscent(ExactOneStage):
 
     def _autograd_steps(self, count: int) -> None:
         policy, settings = self.policy, self.settings
-        stepper = Stepper(
+        optimisation = Optimisation(
             trainable(policy), self.lr, settings.optimizer, settings.scheduler, self.optimizer_state
         )
         for _ in range(count):
@@ -150,8 +150,8 @@ class GradientAscent(ExactOneStage):
             if self.natural:
                 natural_step(policy, batch, self.lr, SAFE_KL, self.entropy)
             else:
-                stepper.descend(-objective(policy, batch, self.entropy))
+                optimisation.descend(-objective(policy, batch, self.entropy))
             self.moved()
             if self._gap() <= self.epsilon:
                 break
-        self.optimizer_state = stepper.state()
+        self.optimizer_state = optimisation.state()

@@ -15,9 +15,9 @@ from dynpg_torch.policies import Network, Table, make_policy
 from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.updates.batch import Batch, objective
 from dynpg_torch.updates.descent import Descent, trainable
+from dynpg_torch.updates.gradient import Optimisation
 from dynpg_torch.updates.mirror import Homotopy, mirror_fit, mirror_step
 from dynpg_torch.updates.natural import SAFE_KL, natural_step
-from dynpg_torch.updates.stepper import Stepper
 
 _NETWORK_RATE, _TABLE_RATE, _KL = 0.02, 0.2, 0.04
 _MIRROR_GROWTH, _FIT_STEPS, _FIT_BATCH = 10, 32, 1024
@@ -45,7 +45,7 @@ class SimulatedSteps(SimulatorLearner):
     def __init__(self, problem: Simulator, settings: Settings, horizon: int | None) -> None:
         super().__init__(problem, settings)
         self.update, self.divergence = update_of(settings), divergence_of(settings)
-        Stepper.check(self.update, settings.lr, settings.optimizer, settings.scheduler)
+        Optimisation.check(self.update, settings.lr, settings.optimizer, settings.scheduler)
         if self.update == "mirror" and not self.discrete:
             raise ValueError(
                 "The mirror step needs Discrete actions: use natural or gradient steps."
@@ -106,14 +106,14 @@ class SimulatedSteps(SimulatorLearner):
         default = not (settings.paper or settings.optimizer)
         lr = lr or (_TABLE_RATE if isinstance(policy.network, Table) else _NETWORK_RATE)
         optimizer = (lambda p: torch.optim.Adam(p, lr)) if default else settings.optimizer
-        stepper = Stepper(
+        optimisation = Optimisation(
             trainable(policy), lr, optimizer, settings.scheduler, self.optimizer_state
         )
         if default and not settings.scheduler:
-            stepper.parts[0].param_groups[0]["lr"] = lr * (1 - progress)
+            optimisation.parts[0].param_groups[0]["lr"] = lr * (1 - progress)
         with torch.enable_grad():
-            norm = stepper.descend(-objective(policy, batch, entropy))
-        self.optimizer_state = stepper.state()
+            norm = optimisation.descend(-objective(policy, batch, entropy))
+        self.optimizer_state = optimisation.state()
         return norm
 
     def _mirror_step(

@@ -20,8 +20,8 @@ from dynpg_torch.kernels.sampled_ascent import (
     tally_runs,
 )
 from dynpg_torch.runtime.ranks import Ranks
+from dynpg_torch.updates.gradient import Optimisation
 from dynpg_torch.updates.mirror import mirror_step
-from dynpg_torch.updates.stepper import Stepper
 
 
 class StochasticSteps:
@@ -35,7 +35,7 @@ class StochasticSteps:
     def __init__(self, sampler: Sampler, settings: Settings) -> None:
         self.sampler, self.settings = sampler, settings
         self.mirror, self.divergence = update_of(settings) == "mirror", divergence_of(settings)
-        Stepper.check(update_of(settings), settings.lr, settings.optimizer, settings.scheduler)
+        Optimisation.check(update_of(settings), settings.lr, settings.optimizer, settings.scheduler)
         self.stepwise = self.mirror or settings.optimizer is not None
         self.state: list[Any] = []
 
@@ -51,13 +51,17 @@ class StochasticSteps:
         self, walk: Walk, rule: Rule, runs: Runs, ranks: Ranks, count: int, rate: float
     ) -> None:
         """Take `count` steps, of size `rate` unless the optimiser or the scheduler sets it."""
-        settings, moves, stepper = self.settings, self.sampler.moves, None
+        settings, moves, optimisation = self.settings, self.sampler.moves, None
         if settings.optimizer or settings.scheduler:
             held = np.nan_to_num(runs.logits, neginf=0) if settings.optimizer else np.zeros(1)
             parameters = [torch.from_numpy(held).requires_grad_()]
-            stepper = Stepper(parameters, rate, settings.optimizer, settings.scheduler, self.state)
-        scheduled = stepper is not None and not settings.optimizer
-        rates = _scheduled(stepper, count) if stepper and scheduled else np.full(count, rate)
+            optimisation = Optimisation(
+                parameters, rate, settings.optimizer, settings.scheduler, self.state
+            )
+        scheduled = optimisation is not None and not settings.optimizer
+        rates = (
+            _scheduled(optimisation, count) if optimisation and scheduled else np.full(count, rate)
+        )
 
         if not self.stepwise and ranks.size == 1:
             work = STEP_WORK * len(runs.keys) * count * rule.batch
@@ -70,14 +74,14 @@ class StochasticSteps:
             settle_runs(moves.firsts, walk.top, rule, runs, sums, size)
             if self.stepwise:
                 gradient = sums[..., : len(moves.owners)]
-                if stepper:
-                    logits = _optimised(stepper, gradient)
+                if optimisation:
+                    logits = _optimised(optimisation, gradient)
                 else:
                     logits = self._mirrored(rule, runs, gradient, rate)
                 moving = ~runs.halted[:, None, None] & (runs.logits > -np.inf)
                 np.copyto(runs.logits, logits, where=moving)
                 refresh_runs(moves.firsts, walk.top, runs.logits, runs.tables, runs.halted)
-        self.state = stepper.state() if stepper else []
+        self.state = optimisation.state() if optimisation else []
 
     def _tally(self, walk: Walk, rule: Rule, runs: Runs, ranks: Ranks) -> Array:
         """One batch's tallies [N, L, M + S], summed over the ranks."""
@@ -102,9 +106,9 @@ class StochasticSteps:
         return sampler.listed(moved.reshape(*q.shape[:2], sampler.mdp.states, -1))
 
 
-def _scheduled(stepper: Stepper, count: int) -> Array:
+def _scheduled(optimisation: Optimisation, count: int) -> Array:
     """The scheduler's next `count` step sizes."""
-    optimizer, scheduler = stepper.parts
+    optimizer, scheduler = optimisation.parts
     optimizer.step()  # it has no gradient to follow, but torch warns if the scheduler goes first
     rates = np.empty(count)
     for i in range(count):
@@ -113,10 +117,10 @@ def _scheduled(stepper: Stepper, count: int) -> Array:
     return rates
 
 
-def _optimised(stepper: Stepper, gradient: Array) -> Array:
-    (parameter,) = stepper.parts[0].param_groups[0]["params"]
+def _optimised(optimisation: Optimisation, gradient: Array) -> Array:
+    (parameter,) = optimisation.parts[0].param_groups[0]["params"]
     parameter.grad = torch.from_numpy(-gradient)
-    for part in stepper.parts:
+    for part in optimisation.parts:
         part.step()
     logits = parameter.detach().numpy()
     if not np.isfinite(logits).all():
