@@ -19,11 +19,11 @@ def make_learner(problem: Problem, settings: Settings) -> Learner:
     if settings.gradient == "exact":
         name = _exact(settings)
     elif isinstance(problem, TabularMDP) and settings.policy == "tabular":
-        name = _sampled_table(problem, settings)
+        name = _sampled_table(settings)
     elif isinstance(problem, Simulator):
         name = _simulated(problem, settings)
     else:
-        name = _episodic(problem, settings)
+        name = _episodic(settings)
     module, _, kind = name.partition(".")
     learner = getattr(import_module(f"{__package__}.learners.{module}"), kind)
     unread = settings.options() - learner.reads
@@ -94,7 +94,7 @@ def _exact_one_stage(settings: Settings) -> str:
     return "mirror_table.MirrorTable" if table else "mirror_network.MirrorNetwork"
 
 
-def _sampled_table(problem: TabularMDP, settings: Settings) -> str:
+def _sampled_table(settings: Settings) -> str:
     if settings.algorithm == "HPMD":
         return "sampled_mirror.SampledMirror"
     if settings.paper or settings.options() - {"epsilon", "stages", "runs"}:
@@ -110,7 +110,7 @@ def _simulated(problem: Simulator, settings: Settings) -> str:
     return "backward_passes.BackwardPasses" if problem.horizon else "growing_stages.GrowingStages"
 
 
-def _episodic(problem: Problem, settings: Settings) -> str:
+def _episodic(settings: Settings) -> str:
     if settings.paper:
         raise ValueError(
             'preset="paper" starts each stage in states of its own choosing, which reset cannot '

@@ -11,8 +11,6 @@ Row = tuple[str, str, str, str, str]
 
 def describe(mdp: TabularMDP, epsilon: float) -> str:
     """A table of each algorithm's step size and step count for an error of `epsilon`."""
-    if not isinstance(mdp, TabularMDP):
-        raise ValueError("The theorems need a tabular model. Use `dynpg fit` on this problem.")
     rows, notes = _finite(mdp, epsilon) if mdp.horizon else _discounted(mdp, epsilon)
     rows.insert(0, ("Algorithm", "Source", "Stages", "Step size", "Steps"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

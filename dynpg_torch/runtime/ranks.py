@@ -1,6 +1,5 @@
 """The processes of a run. With one process every method does nothing."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -14,7 +13,7 @@ from dynpg_torch.runtime.seeds import draw_seed, seeded
 class Ranks:
     """This process's place among those that train together.
 
-    All ranks must make the same calls to `sum`, `gather` and `average_gradients`, in one order.
+    All ranks must make the same calls to `sum` and `gather`, in one order.
     """
 
     rank: int = 0
@@ -51,10 +50,3 @@ class Ranks:
         parts = [torch.empty_like(padded) for _ in range(self.size)]
         dist.all_gather(parts, padded)
         return torch.cat([p[:n] for p, n in zip(parts, counts, strict=True)]).to(tensor.device)
-
-    def average_gradients(self, parameters: Iterable[Tensor]) -> None:
-        """Replace each gradient by its mean over the ranks."""
-        if self.size > 1:
-            for parameter in parameters:
-                if parameter.grad is not None:
-                    parameter.grad = self.sum(parameter.grad) / self.size

@@ -119,7 +119,7 @@ class ExactStages(Learner):
                 break
         if trained and isinstance(self.frozen, TableStack):
             self.frozen.push(np.stack(trained))
-        self._observe(table, choice, values if table is not None else None)
+        self._observe(choice, values if table is not None else None)
         # In a discounted run the policy in hand has moved on from the one last certified.
         moved = mdp.horizon is None and self.step
         self.values, self.error_bound = values, None if moved or stage == self.stage else bound
@@ -142,7 +142,7 @@ class ExactStages(Learner):
         forgotten = mdp.discount**self.stage * reward_bound(mdp) / (1 - mdp.discount) ** 2
         return bound, settled or forgotten <= self.epsilon / 4
 
-    def _observe(self, table: Array | None, choice: Array, values: Array | None) -> None:
+    def _observe(self, choice: Array, values: Array | None) -> None:
         """Note the curve values of the stage last worked on."""
         rows = slice(None, None, math.ceil(len(self.q) / _CURVE_STATES))
         q, mu = self.q[rows], self.mu[rows]
