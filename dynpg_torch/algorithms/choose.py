@@ -7,7 +7,7 @@ from dynpg_torch.algorithms.learners.base import Learner
 from dynpg_torch.algorithms.learners.mirror_rules import update_of
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.policies.actions import DiscreteActions, actions_of
-from dynpg_torch.policies.observations import Observations, describe_space
+from dynpg_torch.policies.observations import observations_of
 from dynpg_torch.problems.problem import Problem, check_criterion
 from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.problems.tabular import TabularMDP
@@ -59,7 +59,7 @@ def _completed(problem: Problem, settings: Settings) -> Settings:
     model = isinstance(problem, TabularMDP)
     if settings.gradient == "exact" and not model:
         raise ValueError('Exact gradients need a TabularMDP: use gradient="sampled".')
-    states = Observations(describe_space(problem.observation_space)).states
+    states = observations_of(problem.observation_space).states
     listable = states is not None and isinstance(actions_of(problem.action_space), DiscreteActions)
     if settings.policy == "tabular" and not listable:
         raise ValueError('A table needs Discrete observations and actions: use policy="mlp".')

@@ -13,9 +13,9 @@ import torch
 from numpy import ndarray as Array
 
 from dynpg_torch.estimators.visits import Visits
-from dynpg_torch.policies import DiscreteActions, Observations
+from dynpg_torch.policies import DiscreteActions
 from dynpg_torch.policies.actions import Actions, actions_of
-from dynpg_torch.policies.observations import describe_space
+from dynpg_torch.policies.observations import observations_of
 from dynpg_torch.problems.environment import GymnasiumProblem, time_limits
 from dynpg_torch.runtime.seeds import draw_seed
 
@@ -51,7 +51,7 @@ class Environments:
 
     def __init__(self, problem: GymnasiumProblem, length: int) -> None:
         self.problem, self.length = problem, length
-        self.observations = Observations(describe_space(problem.observation_space))
+        self.observations = observations_of(problem.observation_space)
         self.head = actions_of(problem.action_space)
         self._discrete = isinstance(self.head, DiscreteActions)
         self._all_legal = np.ones(self.head.n * self._discrete, bool)

@@ -7,14 +7,12 @@ import torch
 from dynpg_torch.estimators.acting import following
 from dynpg_torch.estimators.episodes import MOST_COPIES, Environments
 from dynpg_torch.evaluation.result import Evaluation
-from dynpg_torch.evaluation.simulated import check_policy, episode_length
 from dynpg_torch.policies import Policy
 from dynpg_torch.problems.environment import GymnasiumProblem
+from dynpg_torch.problems.problem import episode_length
 from dynpg_torch.runtime.seeds import seeded
 
 _EPISODES, _ROWS_AT_ONCE = 100, 65_536
-# Without a horizon an episode runs on, past its time limit, until the discount is below this.
-_NEGLIGIBLE = 1e-6
 _STREAM = 0xE7A2
 
 
@@ -22,14 +20,9 @@ def evaluate_episodes(
     problem: GymnasiumProblem, policy: Policy, deterministic: bool, episodes: int | None, seed: int
 ) -> Evaluation:
     """Play `episodes` in blocks, keeping only their returns."""
-    count, length = (
-        _EPISODES if episodes is None else episodes,
-        episode_length(problem, _NEGLIGIBLE),
-    )
-    if not isinstance(count, int) or count < 2:
-        raise ValueError(f"episodes is {count!r}; a standard error needs a whole number from 2.")
+    # Without a horizon, an episode runs on past its time limit.
+    count, length = episodes or _EPISODES, episode_length(problem)
     environments = Environments(problem, length)
-    check_policy(environments, policy)
     generator, size = seeded(_STREAM, seed), max(_ROWS_AT_ONCE // length, 1)
     behaviour = following(policy, None if deterministic else generator)
     blocks = []

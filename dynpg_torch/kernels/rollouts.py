@@ -10,6 +10,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from dynpg_torch.kernels.compile import inner_kernel, kernel
+from dynpg_torch.kernels.sparse import find
 
 _BLOCK = 16
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -83,20 +84,6 @@ def first_row(moves: Moves, k: int) -> int:
     """The row of move 0 with `k` steps left after it."""
     count = len(moves.owners)
     return k * count if len(moves.starts) > count + 1 else 0
-
-
-@inner_kernel
-def find(cumulative: Array, low: int, high: int, chance: float) -> int:
-    """The entry of `cumulative[low:high]` on which a uniform number falls."""
-    high -= 1
-    target = chance * cumulative[high]
-    while low < high:
-        middle = (low + high) >> 1
-        if cumulative[middle] > target:
-            high = middle
-        else:
-            low = middle + 1
-    return low
 
 
 @inner_kernel

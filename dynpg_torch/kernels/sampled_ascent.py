@@ -12,7 +12,8 @@ import numpy as np
 from numpy import ndarray as Array
 
 from dynpg_torch.kernels.compile import inner_kernel, kernel
-from dynpg_torch.kernels.rollouts import Moves, Walk, choose, find, first_row, play, split, uniform
+from dynpg_torch.kernels.rollouts import Moves, Walk, choose, first_row, play, split, uniform
+from dynpg_torch.kernels.sparse import find
 
 # Which steps of an episode are credited with their returns.
 FIRST_STEP, EVERY_STEP, GEOMETRIC_STEP, EVERY_MOVE = range(4)

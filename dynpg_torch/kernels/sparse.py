@@ -6,7 +6,7 @@ Indices are unsigned, which spares Numba a wrap-around check on every load.
 import numpy as np
 from numpy import ndarray as Array
 
-from dynpg_torch.kernels.compile import kernel
+from dynpg_torch.kernels.compile import inner_kernel, kernel
 
 
 @kernel
@@ -193,20 +193,27 @@ def copy_rows(
             to += np.uint64(1)
 
 
+@inner_kernel
+def find(cumulative: Array, low: int, high: int, chance: float) -> int:
+    """The entry of `cumulative[low:high]` on which a uniform number falls."""
+    high -= 1
+    target = chance * cumulative[high]
+    while low < high:
+        middle = (low + high) >> 1
+        if cumulative[middle] > target:
+            high = middle
+        else:
+            low = middle + 1
+    return low
+
+
 @kernel
 def draw_entries(starts: Array, cumulative: Array, rows: Array, uniforms: Array) -> Array:
     """For each row [n], the entry that its uniform number [n] falls on."""
     entries = np.empty(len(rows), np.int64)
     for i in range(len(rows)):
-        low, high = np.int64(starts[rows[i]]), np.int64(starts[rows[i] + 1]) - 1
-        target = uniforms[i] * cumulative[high]
-        while low < high:
-            middle = (low + high) // 2
-            if cumulative[middle] > target:
-                high = middle
-            else:
-                low = middle + 1
-        entries[i] = low
+        low, high = np.int64(starts[rows[i]]), np.int64(starts[rows[i] + 1])
+        entries[i] = find(cumulative, low, high, uniforms[i])
     return entries
 
 

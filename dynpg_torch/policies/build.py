@@ -10,7 +10,7 @@ from torch import nn
 
 from dynpg_torch.policies.actions import DiscreteActions, actions_of
 from dynpg_torch.policies.networks import MLP, TIME_FEATURES, Network
-from dynpg_torch.policies.observations import Observations, describe_space
+from dynpg_torch.policies.observations import Observations, observations_of
 from dynpg_torch.policies.policy import Policy
 from dynpg_torch.policies.tables import Table
 
@@ -22,7 +22,7 @@ def make_policy(problem: Any, network: nn.Module) -> Policy:
     """Wrap `network` as a policy for `problem`, with the problem's mask if it is tabular."""
     legal = getattr(problem, "legal", None) if hasattr(problem, "dynamics") else None
     return Policy(
-        Observations(describe_space(problem.observation_space)),
+        observations_of(problem.observation_space),
         network,
         actions_of(problem.action_space),
         None if legal is None else torch.tensor(legal),
@@ -49,7 +49,7 @@ def make_network(
         horizon: Make a table or an MLP that also depends on the time step.
         ranked: Also give an MLP up to this many sorted entries of a flat Box observation.
     """
-    observations = Observations(describe_space(problem.observation_space))
+    observations = observations_of(problem.observation_space)
     actions = actions_of(problem.action_space)
     discrete = isinstance(actions, DiscreteActions)
     if kind == "tabular":

@@ -109,6 +109,11 @@ class Observations(Part):
         return torch.cat(columns, 1)
 
 
+def observations_of(space: Any) -> Observations:
+    """The encoder for a Gymnasium space."""
+    return Observations(describe_space(space))
+
+
 def _rows(x: Tensor) -> Tensor:
     return x[:, None] if x.dim() == 1 else x.flatten(1)
 

@@ -62,6 +62,15 @@ def _mask(given: Any, names: Names) -> Array | None:
     return mask.astype(bool)
 
 
+def require_moves(states: int, actions: int) -> None:
+    """Refuse a model whose highest state and action put it past the memory limit."""
+    require_memory(
+        40 * states * actions,
+        f"A model of {states:,} states and {actions:,} actions",
+        "Number the states and actions without gaps",
+    )
+
+
 def model_from_outcomes(outcomes: Outcomes, action_mask: Any, labels: Labels) -> Model:
     """Check listed outcomes and sort them into rows."""
     state, action, successor = (
@@ -72,11 +81,7 @@ def model_from_outcomes(outcomes: Outcomes, action_mask: Any, labels: Labels) ->
         raise ValueError("A model needs at least one outcome, with states and actions from 0.")
     states = max(int(max(state.max(), successor.max())) + 1, len(labels[0] or ()))
     actions = max(int(action.max()) + 1, len(labels[1] or ()))
-    require_memory(
-        40 * states * actions,
-        f"A model of {states:,} states and {actions:,} actions",
-        "Number the states and actions without gaps",
-    )
+    require_moves(states, actions)
     names = _names(states, actions, labels)
     probability = np.asarray(outcomes.probability, np.float64)
     rows = state * actions + action

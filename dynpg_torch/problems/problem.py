@@ -1,5 +1,6 @@
 """What every problem has: spaces, and a horizon, a discount or both."""
 
+import math
 from numbers import Integral, Real
 from typing import Any
 
@@ -27,6 +28,13 @@ class Problem:
             "observation space": str(self.observation_space),
             "action space": str(self.action_space),
         }
+
+
+def episode_length(problem: Problem, negligible: float = 1e-6) -> int:
+    """The horizon, or else the steps after which the discount is below `negligible`."""
+    if problem.horizon is not None:
+        return int(problem.horizon)
+    return math.ceil(math.log(negligible) / math.log(problem.discount)) if problem.discount else 1
 
 
 def check_criterion(horizon: Any, discount: Any) -> tuple[int | None, float]:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from dynpg_torch.problems.layouts import plain
-from dynpg_torch.runtime.memory import require_memory
+from dynpg_torch.problems.models import require_moves
 
 
 def from_pairs(
@@ -36,11 +36,7 @@ def from_pairs(
             f"s_indices must be integers from 0 to {shape[1] - 1}, and a_indices integers from 0."
         )
     states, actions = shape[1], int(action.max()) + 1
-    require_memory(
-        40 * states * actions,
-        f"A model of {states:,} states and {actions:,} actions",
-        "Number the actions without gaps",
-    )
+    require_moves(states, actions)
     rows = state.astype(np.int64) * actions + action.astype(np.int64)
     if (counts := np.bincount(rows)).max() > 1:
         twice = divmod(int(counts.argmax()), actions)

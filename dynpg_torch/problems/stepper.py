@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dynpg_torch.policies.actions import actions_of
-from dynpg_torch.policies.observations import Observations, describe_space
+from dynpg_torch.policies.observations import observations_of
 from dynpg_torch.problems.simulator import Simulator
 
 # A network's hidden layers stay in the cache at this many rows.
@@ -72,7 +72,7 @@ class Stepper:
 
     def __init__(self, problem: Simulator) -> None:
         self.problem = problem
-        self.observations = Observations(describe_space(problem.observation_space))
+        self.observations = observations_of(problem.observation_space)
         self.head = actions_of(problem.action_space)
         self.steps, self.limit = 0, math.inf
 

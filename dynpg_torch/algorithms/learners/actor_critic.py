@@ -9,17 +9,21 @@ from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.action_critic import ActionCritic, Backup, spread_network
 from dynpg_torch.estimators.readouts import DiscreteReadout, QuadraticReadout, Readout
 from dynpg_torch.estimators.visits import Visits
-from dynpg_torch.policies import GaussianActions, Network, Observations, make_network
+from dynpg_torch.policies import GaussianActions, Network, make_network
 from dynpg_torch.policies.actions import actions_of
-from dynpg_torch.policies.observations import describe_space
+from dynpg_torch.policies.observations import observations_of
 from dynpg_torch.updates.descent import Descent
 from dynpg_torch.updates.greedy import copy_logits, imitate_actions, imitate_values
 
 NETWORK_SETTINGS = frozenset({"hidden", "activation", "lr", "steps", "batch_size"})
-# Up to this horizon a network policy depends on time. Past it, one policy serves every step.
-TIMED = 100
+_TIMED = 100
 _HIDDEN, _ACTOR_HIDDEN = (64, 128), (64, 64)
 _BATCH, _RATE, _ACTOR_RATE = 256, 0.016, 0.01
+
+
+def policy_horizon(horizon: int | None) -> int | None:
+    """The horizon, if it is short enough for the policy to depend on time."""
+    return horizon if horizon is not None and horizon <= _TIMED else None
 
 
 class ActorCritic(nn.Module):
@@ -37,7 +41,7 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.settings, self.horizon = settings, horizon
         self.head = actions_of(problem.action_space)
-        observations, n = Observations(describe_space(problem.observation_space)), self.head.n
+        observations, n = observations_of(problem.observation_space), self.head.n
         spreads = n if isinstance(self.head, GaussianActions) else 0
         activation = settings.activation or "tanh"
         width = 1 + 2 * n if spreads else n

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from dynpg_torch.evaluation.moments import merged_moments
+
 # Policies whose weights are kept, and the newest ones whose spread stands in for unknown noise.
 _KEPT, _RECENT = 6, 4
 _WELL_TRIED = 100
@@ -35,12 +37,9 @@ class Entry:
     def record(self, returns: Tensor, plain: Tensor) -> None:
         """Add episodes' discounted and undiscounted returns [n]."""
         if n := len(returns):
-            shift, total = float(returns.mean()) - self.mean, self.count + n
-            self.squares += float((returns - returns.mean()).square().sum())
-            self.squares += shift**2 * self.count * n / total
-            self.mean += shift * n / total
-            self.plain += (float(plain.mean()) - self.plain) * n / total
-            self.count = total
+            moments = merged_moments(self.count, self.mean, self.squares, returns)
+            self.count, self.mean, self.squares = moments
+            self.plain += (float(plain.mean()) - self.plain) * n / self.count
 
 
 class Contest:

@@ -9,8 +9,8 @@ from dynpg_torch.algorithms.learners.base import Learner
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.episodes import MOST_COPIES, Behaviour, Environments
 from dynpg_torch.estimators.visits import Visits
-from dynpg_torch.evaluation.simulated import episode_length
 from dynpg_torch.problems.environment import GymnasiumProblem
+from dynpg_torch.problems.problem import episode_length
 
 # With no horizon and no time limit, an episode ends where the discount falls below this. It is
 # never very short, or the states far from a reset would not be seen.

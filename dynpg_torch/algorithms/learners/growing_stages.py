@@ -10,9 +10,9 @@ from dynpg_torch.algorithms.learners.sampled_stages import SURE, Block, SampledS
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.rollin import roll_in
 from dynpg_torch.estimators.rollouts import Future
-from dynpg_torch.evaluation.simulated import episode_length
 from dynpg_torch.policies import Stack, make_policy
 from dynpg_torch.policies.stack import frozen_copy
+from dynpg_torch.problems.problem import episode_length
 from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.problems.stepper import outputs_of
 from dynpg_torch.runtime.seeds import draw_seed

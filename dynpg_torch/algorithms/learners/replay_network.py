@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from dynpg_torch.algorithms.learners.actor_critic import NETWORK_SETTINGS, TIMED, ActorCritic
+from dynpg_torch.algorithms.learners.actor_critic import (
+    NETWORK_SETTINGS,
+    ActorCritic,
+    policy_horizon,
+)
 from dynpg_torch.algorithms.learners.contested import ContestedLearner
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.exploration import Wandering
@@ -38,8 +42,7 @@ class ReplayNetwork(ContestedLearner):
 
     def __init__(self, problem: GymnasiumProblem, settings: Settings) -> None:
         super().__init__(problem, settings)
-        timed = (problem.horizon or math.inf) <= TIMED
-        self.pair = ActorCritic(problem, settings, problem.horizon if timed else None)
+        self.pair = ActorCritic(problem, settings, policy_horizon(problem.horizon))
         self.begin(make_policy(problem, self.pair.actor))
         self.replay, self.lost, self.explored = Replay(), True, 0
 

@@ -5,7 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dynpg_torch.algorithms.learners.actor_critic import NETWORK_SETTINGS, TIMED, ActorCritic
+from dynpg_torch.algorithms.learners.actor_critic import (
+    NETWORK_SETTINGS,
+    ActorCritic,
+    policy_horizon,
+)
 from dynpg_torch.algorithms.learners.contested import ContestedLearner
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.exploration import Deviating
@@ -36,7 +40,7 @@ class RolledIn(ContestedLearner):
     time step reached, and each rolls in with the last one's policy, so it can reach further.
     On a long horizon, neighbouring time steps share a stage until samples are plentiful.
 
-    Without a horizon, or past `TIMED` steps, the future is the last stage's policy repeated, and
+    Without a `policy_horizon`, the future is the last stage's policy repeated, and
     each stage is a pass.
 
     Attributes:
@@ -54,7 +58,7 @@ class RolledIn(ContestedLearner):
 
     def __init__(self, problem: GymnasiumProblem, settings: Settings) -> None:
         super().__init__(problem, settings)
-        horizon = problem.horizon if (problem.horizon or math.inf) <= TIMED else None
+        horizon = policy_horizon(problem.horizon)
         self.steps, self.time, self.width, self.reach, self.idle = horizon or 1, 0, 1, -1, 0
         self.largest_round = min(_MOST_EPISODES * self.length, _MOST_STEPS)
         self.pair: ActorCritic | None = None

@@ -10,7 +10,7 @@ from dynpg_torch.algorithms.learners.simulated_steps import SimulatedSteps
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.critic import neural_critic
 from dynpg_torch.estimators.trajectories import Step, advantages_along, walk
-from dynpg_torch.evaluation.simulated import episode_length
+from dynpg_torch.problems.problem import episode_length
 from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.problems.stepper import joined
 from dynpg_torch.runtime.seeds import draw_seed

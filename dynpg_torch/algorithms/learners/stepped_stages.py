@@ -14,9 +14,9 @@ from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.choices import choices_for, usual_width
 from dynpg_torch.estimators.rollin import roll_in
 from dynpg_torch.estimators.trajectories import Step, walk
-from dynpg_torch.evaluation.simulated import episode_length
 from dynpg_torch.policies import MLP, Stack, Table, make_policy
 from dynpg_torch.policies.stack import frozen_copy
+from dynpg_torch.problems.problem import episode_length
 from dynpg_torch.problems.simulator import Simulator
 from dynpg_torch.problems.stepper import apply
 from dynpg_torch.runtime.seeds import draw_seed

@@ -8,7 +8,7 @@ from numpy import ndarray as Array
 
 from dynpg_torch import theory
 from dynpg_torch.algorithms.settings import Settings
-from dynpg_torch.evaluation.simulated import episode_length
+from dynpg_torch.problems.problem import episode_length
 from dynpg_torch.problems.tabular import TabularMDP
 from dynpg_torch.runtime.memory import require_memory
 
