@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 import gymnasium as gym
@@ -14,9 +12,15 @@ from numpy import ndarray as Array
 
 from dynpg_torch.estimators.visits import Visits
 from dynpg_torch.policies import DiscreteActions
-from dynpg_torch.policies.actions import Actions, actions_of
+from dynpg_torch.policies.actions import actions_of
 from dynpg_torch.policies.observations import observations_of
 from dynpg_torch.problems.environment import GymnasiumProblem, time_limits
+from dynpg_torch.problems.exchange import (
+    action_converter,
+    checked_reset,
+    checked_reward,
+    packed_row,
+)
 from dynpg_torch.runtime.seeds import draw_seed
 
 # From packed observations [n, ...], time steps, masks [n, A] or None, and episode numbers, to
@@ -55,7 +59,7 @@ class Environments:
         self.head = actions_of(problem.action_space)
         self._discrete = isinstance(self.head, DiscreteActions)
         self._all_legal = np.ones(self.head.n * self._discrete, bool)
-        self._to_space = _converter(self.head)
+        self._to_space = action_converter(self.head)
         self._copies: list[gym.Env] = []
         self._mask_methods: dict[int, Callable[[], Any]] = {}
         self._limits: list[tuple[Any, int]] = []
@@ -99,7 +103,7 @@ class Environments:
                 played.append(_Episode(idle.pop(), len(played)))
                 running.append(played[-1])
                 # Environments built on NumPy's older generator take no seed past 32 bits.
-                self._see(played[-1], *_reset(played[-1].env, (seed + len(played)) % 2**31))
+                self._see(played[-1], *checked_reset(played[-1].env, (seed + len(played)) % 2**31))
             if len(running) > budget - taken:
                 del running[int(budget - taken) :]
             if not running:
@@ -137,7 +141,7 @@ class Environments:
                 raise ValueError("step must return (obs, reward, terminated, truncated, info).")
             obs, reward, terminated, truncated, info = result
             episode.actions.append(chosen)
-            episode.rewards.append(_checked_reward(reward))
+            episode.rewards.append(checked_reward(reward))
             early = len(episode.actions) < self.length
             episode.running = early and not (terminated or truncated)
             # Within a horizon, nothing is earned after the environment stops, whatever the cause.
@@ -146,7 +150,7 @@ class Environments:
 
     def _see(self, episode: _Episode, obs: Any, info: dict[str, Any]) -> None:
         try:
-            episode.x.append(self._row(obs))
+            episode.x.append(packed_row(self.observations, obs))
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise ValueError(
                 f"The environment gave the observation {obs!r:.80}, which does not fit its space "
@@ -168,27 +172,6 @@ class Environments:
             mask = self._all_legal
         episode.masks.append(mask)
 
-    def _row(self, obs: Any) -> Any:
-        """A copy of `obs` as a row of `Observations.pack`, which is too slow to call each step."""
-        spec, states = self.observations.spec, self.observations.states
-        if states is not None:
-            index = int(obs) - spec["start"][0]
-            if not 0 <= index < states:
-                raise ValueError("it is out of range")
-            return index
-        if spec["kind"] == "box":
-            dtype = np.float64 if spec["dtype"] == "float64" else np.float32
-            return _finite(np.array(obs, dtype).reshape(spec["shape"]))
-        parts = []
-        for path, leaf in self.observations.leaves:
-            part = np.array(reduce(getitem, path, obs), float).reshape(leaf["shape"])
-            if leaf["kind"] == "discrete":
-                part = part.ravel() - leaf["start"]
-                if not ((part >= 0) & (part < leaf["n"])).all():
-                    raise ValueError("it is out of range")
-            parts.append(part)
-        return _finite(np.concatenate(parts, axis=None))
-
     def _visits(self, played: list[_Episode]) -> Visits:
         blank = np.int64(0) if self._discrete else np.zeros(self.head.n, np.float32)
         sizes = np.array([len(episode.x) for episode in played])
@@ -206,39 +189,3 @@ class Environments:
             *(last, terminal, cut),
         )
         return Visits(*(torch.from_numpy(np.array(column)) for column in columns))
-
-
-def _converter(head: Actions) -> Callable[[Array], Any]:
-    """`head.to_space` for arrays. The usual cases avoid torch, which costs more than a step."""
-    if isinstance(head, DiscreteActions):
-        return lambda raw: (raw + head.start).tolist()
-    low, high = (bound.numpy().astype(head.dtype) for bound in (head.low, head.high))
-    if not np.isfinite([low, high]).all():
-        return lambda raw: head.to_space(torch.tensor(raw)).numpy()
-    centre, radius = low / 2 + high / 2, high / 2 - low / 2
-
-    def squashed(raw: Array) -> Array:
-        inside = np.tanh(raw.astype(low.dtype)).reshape(len(raw), *low.shape)
-        return np.minimum(np.maximum(centre + radius * inside, low), high)
-
-    return squashed
-
-
-def _reset(env: gym.Env, seed: int) -> tuple[Any, dict[str, Any]]:
-    result = env.reset(seed=seed)
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise ValueError("reset must return (obs, info), where info is a dict.")
-    return result
-
-
-def _finite(row: Array) -> Array:
-    if np.count_nonzero(np.isfinite(row)) < row.size:
-        raise ValueError("it holds NaN or infinity")
-    return row
-
-
-def _checked_reward(reward: Any) -> float:
-    number = float(reward.item() if isinstance(reward, np.ndarray) else reward)
-    if not math.isfinite(number):
-        raise ValueError(f"The environment paid a reward of {number}; rewards must be finite.")
-    return number

@@ -7,7 +7,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from dynpg_torch.algorithms.learners.sampled_stages import SURE, Block, SampledStages, Samples
+from dynpg_torch.algorithms.learners.sampled_stages import SURE, SampledStages
+from dynpg_torch.algorithms.learners.stage_samples import Block, Samples
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.choices import DiscreteChoices
 from dynpg_torch.estimators.rollin import actions_steer, roll_in, step_seed

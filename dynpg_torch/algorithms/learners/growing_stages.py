@@ -6,7 +6,8 @@ from itertools import islice
 import torch
 from torch import nn
 
-from dynpg_torch.algorithms.learners.sampled_stages import SURE, Block, SampledStages, Samples
+from dynpg_torch.algorithms.learners.sampled_stages import SURE, SampledStages
+from dynpg_torch.algorithms.learners.stage_samples import Block, Samples
 from dynpg_torch.algorithms.settings import Settings
 from dynpg_torch.estimators.rollin import roll_in
 from dynpg_torch.estimators.rollouts import Future
