@@ -40,11 +40,17 @@ def export(arguments: Namespace) -> None:
     """Write a saved policy in another format."""
     _check_format(arguments.out)
     policy, settings = _open(Path(arguments.source))
-    problem = instantiate(settings["problem"]) if settings else None
+    mask, table = arguments.mask, arguments.out.suffix.lower() == ".csv"
+    problem = None
+    if settings and (table or mask is None):
+        try:
+            problem = instantiate(settings["problem"])
+        except (ValueError, OSError) as error:
+            way_out = "" if table else " To export without it, add --mask or --no-mask."
+            raise ValueError(f"The run's problem cannot be built. {error}{way_out}") from error
     tabular = isinstance(problem, dp.TabularMDP)
-    if arguments.out.suffix.lower() == ".csv" and not tabular:
+    if table and not tabular:
         raise ValueError("A CSV file needs the folder of a run on a tabular problem.")
-    mask = arguments.mask
     if mask is None:
         # A tabular problem's mask is inside its policy; any other must be passed in.
         own = getattr(type(problem), "action_mask", dp.Simulator.action_mask)

@@ -57,6 +57,16 @@ def test_solve_and_export(dynpg):
     )
 
 
+def test_a_run_is_exported_after_its_problem_has_gone(dynpg):
+    dp.catalogue.dice().to_npz("dice.npz")
+    dynpg("fit dice.npz --out run")
+    Path("dice.npz").unlink()
+    assert "add --mask or --no-mask" in dynpg("export run p.pt2", 1)
+    dynpg("export run p.pt2 --no-mask")
+    stops = torch.export.load("p.pt2").module()(torch.arange(6), torch.zeros(6, dtype=int))
+    assert stops.tolist() == [0, 0, 0, 0, 1, 1]
+
+
 def test_plan(dynpg):
     assert "420,000" in dynpg("plan dice --epsilon 0.12")
 
