@@ -15,6 +15,8 @@ from dynpg_torch.updates.soap import Soap
 
 _LARGEST_LOG = 690.0  # exp of it is finite in float64
 _FIT_ROWS = 1024
+# A step makes a dozen temporary tables, which at this size stay in the cache.
+_BLOCK_CELLS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,17 @@ def mirror_step(
     Returns:
         Finite float64 logits [n, A]. Illegal actions have probability 0.
     """
-    illegal = q == -math.inf
-    gain = q.double() - q.amax(-1, keepdim=True)
-    gain.masked_fill_(gain >= -tolerance, 0).mul_(min(step, largest_step(tolerance)))
-    dual = divergence.to_dual(logits.double().masked_fill(illegal, -math.inf))
-    dual = gain.add_(dual, alpha=keep).masked_fill_(illegal, -math.inf)
-    return divergence.to_logits(dual.sub_(dual.amax(-1, keepdim=True)))
+    step, size = min(step, largest_step(tolerance)), max(_BLOCK_CELLS // q.shape[1], 1)
+    margins = torch.as_tensor(tolerance, dtype=torch.float64, device=q.device).expand(len(q), 1)
+    stepped = q.new_empty(q.shape, dtype=torch.float64)
+    for rows in (slice(start, start + size) for start in range(0, len(q), size)):
+        illegal = q[rows] == -math.inf
+        gain = q[rows].double() - q[rows].amax(-1, keepdim=True)
+        gain.masked_fill_(gain >= -margins[rows], 0).mul_(step)
+        dual = divergence.to_dual(logits[rows].double().masked_fill(illegal, -math.inf))
+        dual = gain.add_(dual, alpha=keep).masked_fill_(illegal, -math.inf)
+        stepped[rows] = divergence.to_logits(dual.sub_(dual.amax(-1, keepdim=True)))
+    return stepped
 
 
 def mirror_loss(policy: Policy, batch: Batch, target: Tensor) -> Tensor:
