@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 import torch.nn.functional as F
@@ -113,18 +114,22 @@ class Regression(LightningModule):
 
 
 def monitor_cost(width: int, epochs: int, repeats: int) -> dict[str, Any]:
-    """The extra CPU time of a monitored run as a share, and whether its weights are the same."""
+    """The share of time that the monitor adds over pairs of runs, and whether weights agree."""
     seconds: dict[bool, list[float]] = {False: [], True: []}
     weights = {}
     for _, watched in itertools.product(range(repeats), seconds):
         module, callbacks = Regression(width, 3200), [dp.GradientDominationMonitor()] * watched
         with tempfile.TemporaryDirectory() as folder:
-            start = time.process_time()
+            start = time.perf_counter()
             fit(module, max_epochs=epochs, logger=TensorBoardLogger(folder), callbacks=callbacks)
-            seconds[watched].append(time.process_time() - start)
+            seconds[watched].append(time.perf_counter() - start)
         weights[watched] = nn.utils.parameters_to_vector(module.parameters())
-    extra = min(seconds[True]) / min(seconds[False]) - 1
-    return {"extra_time": extra, "identical": weights[True].equal(weights[False])}
+    extra = np.divide(seconds[True], seconds[False]) - 1
+    return {
+        "extra_time": float(np.median(extra)),
+        "quartiles": np.quantile(extra, [0.25, 0.75]).tolist(),
+        "identical": weights[True].equal(weights[False]),
+    }
 
 
 def large_network(width: int) -> dict[str, Any]:
@@ -148,7 +153,7 @@ def large_network(width: int) -> dict[str, Any]:
 def run(quick: bool) -> tuple[dict[str, Any], Figure]:
     """Measure everything, and draw the points behind each known exponent."""
     trials, noises = 3 if quick else 100, {"|x|^2 + 3": 0.3, "x^2 + y^4": 0.03}
-    runs = [(32, 1, 1)] if quick else [(32, 20, 5), (1000, 10, 3)]
+    runs = [(32, 1, 1)] if quick else [(32, 20, 15), (1000, 10, 15)]
     results = {
         "large_network": large_network(100 if quick else 1000),
         "worst_error": {name: worst_error(name, quick) for name in KNOWN},

@@ -5,7 +5,6 @@ Gymnasium's own environment. A run ends when 100 episodes average the target.
 """
 
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -62,7 +61,7 @@ def ours(name: str, first_seed: int) -> Job:
     from lightning import Callback
 
     import dynpg_torch as dp
-    from experiments.training import fit
+    from experiments.training import fit_as_usual
 
     algorithm, problem = dp.DynAC, dp.GymnasiumProblem
 
@@ -73,10 +72,7 @@ def ours(name: str, first_seed: int) -> Job:
             def on_train_batch_end(self, trainer: Any, model: Any, *_: Any) -> None:
                 trainer.should_stop |= referee.finished(model.policy.act, model.env_steps)
 
-        with tempfile.TemporaryDirectory() as folder:
-            model = algorithm(problem(name), seed=first_seed + seed)
-            usual = {"logger": True, "enable_checkpointing": True, "default_root_dir": folder}
-            fit(model, callbacks=[Check()], **usual)
+        fit_as_usual(algorithm(problem(name), seed=first_seed + seed), callbacks=[Check()])
         return referee.answer
 
     return job

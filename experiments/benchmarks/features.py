@@ -1,5 +1,10 @@
-"""Each feature at a small size, the usual size and ten times that, to catch bad growth."""
+"""Each feature at a small size, the usual size and ten times that, to catch bad growth.
 
+The size n is a Garnet's number of states, with 10 actions and 10 successors. Other jobs say in
+their names what grows with it.
+"""
+
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,15 +19,17 @@ import numpy as np
 from experiments.benchmarks.tabular import DISCOUNT, arrays
 
 SIZES = (100, 10_000, 100_000)
+Jobs = dict[str, Callable[[], Any]]
 
 
 def _seconds(job: Callable[[], Any]) -> float:
-    """The mean time of as many calls as fit in a tenth of a second, or of one."""
-    start, calls = time.perf_counter(), 0
-    while not calls or time.perf_counter() - start < 0.1:
+    """The median of as many calls as fit in a fifth of a second, and of three if they are short."""
+    times: list[float] = []
+    while sum(times) < (0.2 if len(times) >= 3 else 3):
+        start = time.perf_counter()
         job()
-        calls += 1
-    return (time.perf_counter() - start) / calls
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
 
 
 def _command(*words: Any) -> None:
@@ -30,61 +37,101 @@ def _command(*words: Any) -> None:
     subprocess.run(command, check=True, capture_output=True)
 
 
-def _jobs(states: int, folder: Path) -> dict[str, Callable[[], Any]]:
-    """Jobs on a Garnet with 10 actions and 10 successors, or on a network of `10 * states`."""
+def _write_csv(states: int, path: Path) -> None:
     import pandas as pd
+
+    matrix, rewards = arrays("garnet", states)
+    listed = matrix.tocoo()
+    columns = (*np.divmod(listed.row, 10), listed.col, listed.data, rewards.ravel()[listed.row])
+    names = ("state", "action", "next_state", "probability", "reward")
+    pd.DataFrame(dict(zip(names, columns, strict=True))).to_csv(path, index=False)
+
+
+def _tabular_jobs(n: int, folder: Path) -> Jobs:
+    import dynpg_torch as dp
+    from experiments.training import fit_as_usual as fit
+
+    matrix, rewards = arrays("garnet", n)
+    mdp, finite = (dp.TabularMDP(matrix, rewards, *given) for given in ((None, DISCOUNT), (20,)))
+    policy, samples = dp.solve(finite).policy, 5_000 * n
+    table, model, timed, saved = (folder / x for x in ("m.csv", "m.npz", "t.npz", "p.safetensors"))
+    _write_csv(n // 10, table)
+    mdp.to_npz(model)
+    finite.to_npz(timed)
+
+    def fit_command(*words: Any) -> None:
+        _command("fit", *words, "--out", tempfile.mkdtemp(dir=folder))
+
+    return {
+        "Python: build and check a model": partial(dp.TabularMDP, matrix, rewards, None, DISCOUNT),
+        "Python: read a CSV of 10n rows": partial(dp.TabularMDP.from_csv, table, None, DISCOUNT),
+        "Python: solve": partial(dp.solve, mdp),
+        "Python: evaluate, 20 steps": partial(dp.evaluate, finite, policy),
+        "Python: save 20 tables": partial(dp.save_policy, policy, saved),
+        "Python: load 20 tables": partial(dp.load_policy, saved),
+        "Python: act on one state": partial(policy.act, 3, 0),
+        "Trainer: DynPG, discounted": lambda: fit(dp.DynPG(mdp)),
+        "Trainer: DynPG, 20 steps": lambda: fit(dp.DynPG(finite)),
+        "Trainer: SimPG, 20 steps": lambda: fit(dp.SimPG(finite)),
+        "Trainer: HPMD": lambda: fit(dp.HPMD(mdp)),
+        "Trainer: sampled DynPG, 5,000n samples": lambda: fit(
+            dp.DynPG(finite, gradient="sampled", max_env_steps=samples)
+        ),
+        "Command: --help": partial(_command, "--help"),
+        "Command: solve": partial(_command, "solve", model),
+        "Command: solve a CSV of 10n rows": partial(_command, "solve", table, "--discount", 0.99),
+        "Command: evaluate, 20 steps": partial(_command, "evaluate", saved, timed),
+        "Command: export 20 tables": partial(_command, "export", saved, folder / "p.pt2"),
+        "Command: DynPG, discounted": partial(fit_command, model),
+        "Command: HPMD": partial(fit_command, model, "--algorithm", "HPMD"),
+        "Command: sampled DynPG, 5,000n samples": partial(
+            fit_command, timed, "--gradient", "sampled", "--max-env-steps", samples
+        ),
+    }
+
+
+def _neural_jobs(n: int, folder: Path) -> Jobs:
     import torch
 
     import dynpg_torch as dp
-    from experiments.training import fit
+    from experiments.training import fit_as_usual as fit
 
-    matrix, rewards = arrays("garnet", states)
-    mdp, finite = (dp.TabularMDP(matrix, rewards, *given) for given in ((None, DISCOUNT), (20,)))
-    policy = dp.solve(finite).policy
-    table, arrays_file, saved = (folder / name for name in ("m.csv", "m.npz", "p.safetensors"))
-    # A tenth of the states, as each has a hundred rows.
-    small, pay = arrays("garnet", states // 10)
-    listed = small.tocoo()
-    columns = (*np.divmod(listed.row, 10), listed.col, listed.data, pay.ravel()[listed.row])
-    names = ("state", "action", "next_state", "probability", "reward")
-    pd.DataFrame(dict(zip(names, columns, strict=True))).to_csv(table, index=False)
-    mdp.to_npz(arrays_file)
-    weights = torch.linspace(0.5, 1, 10 * states, requires_grad=True)
+    call, saved = dp.catalogue.MaxCall(), folder / "n.safetensors"
+    policy, prices = fit(dp.DynPG(call, batch_size=256, steps=10)).policy, np.full(5, 100.0, "f")
+    stack = dp.policies.Stack([policy.network.at(0)], 1 + n // 100)
+    for _ in range(stack.horizon):
+        stack.push(policy.network.at(0))
+    long = dp.policies.make_policy(call, stack)
+    weights = torch.linspace(0.5, 1, 10 * n, requires_grad=True)
 
-    def sampled() -> None:
-        fit(dp.DynPG(finite, gradient="sampled", max_env_steps=5_000 * states))
+    def fit_command() -> None:
+        out = tempfile.mkdtemp(dir=folder)
+        _command("fit", "max-call", "--set", f"batch_size={10 * n}", "--out", out)
 
     return {
-        "build and check a model": lambda: dp.TabularMDP(matrix, rewards, None, DISCOUNT),
-        "read a CSV of 10 rows a state": lambda: dp.TabularMDP.from_csv(table, None, DISCOUNT),
-        "solve": lambda: dp.solve(mdp),
-        "DynPG, discounted": lambda: fit(dp.DynPG(mdp)),
-        "DynPG, 20 steps": lambda: fit(dp.DynPG(finite)),
-        "SimPG, 20 steps": lambda: fit(dp.SimPG(finite)),
-        "HPMD": lambda: fit(dp.HPMD(mdp)),
-        "sampled DynPG, 5,000 steps a state": sampled,
-        "evaluate": lambda: dp.evaluate(finite, policy),
-        "gradient domination, 10 weights a state": partial(
+        "Python: evaluate on 10n paths": partial(dp.evaluate, call, policy, episodes=10 * n),
+        "Python: save n/100 networks": partial(dp.save_policy, long, saved),
+        "Python: load n/100 networks": partial(dp.load_policy, saved),
+        "Python: act with one of them": partial(long.act, prices, 0),
+        "Python: gradient domination, 10n weights": partial(
             dp.estimate_gradient_domination, lambda: weights.pow(4).sum(), [weights]
         ),
-        "save_policy": lambda: dp.save_policy(policy, saved),
-        "load_policy": lambda: dp.load_policy(saved),
-        "policy.act on one observation": lambda: policy.act(3, 0),
-        "dynpg --help": lambda: _command("--help"),
-        "dynpg solve": lambda: _command("solve", arrays_file),
-        "dynpg fit": lambda: _command("fit", arrays_file, "--out", tempfile.mkdtemp(dir=folder)),
+        "Trainer: max-call on 10n paths": lambda: fit(dp.DynPG(call, batch_size=10 * n)),
+        "Command: max-call on 10n paths": fit_command,
     }
 
 
 def timings(quick: bool) -> dict[str, dict[int, float]]:
-    """Seconds by feature and number of states."""
+    """Seconds by interface and feature, and by size."""
     found: dict[str, dict[int, float]] = {}
-    # The first round loads and compiles everything, and is dropped.
-    for states in (300, *SIZES[: 1 if quick else None]):
+    for n in SIZES[: 1 if quick else None]:
         with tempfile.TemporaryDirectory() as folder:
-            for name, job in _jobs(states, Path(folder)).items():
-                found.setdefault(name, {})[states] = _seconds(job)
+            for name, job in (
+                _tabular_jobs(n, Path(folder)) | _neural_jobs(n, Path(folder))
+            ).items():
+                if name not in found and not name.startswith("Command"):
+                    job()  # loads and compiles
+                found.setdefault(name, {})[n] = _seconds(job)
     for name, times in found.items():
-        del times[300]
         print(f"{name}: " + ", ".join(f"{s:.3g} s at {n:,}" for n, s in times.items()), flush=True)
     return found

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from experiments.benchmarks.harness import Job, Row, Timing, measure
-from experiments.benchmarks.tabular import _fit as fit_with_defaults
 
 ASSETS = 5
 # Becker, Cheridito and Jentzen (2019), Table 1: the lower bound, and the top of its 95% interval.
@@ -16,12 +15,13 @@ RECIPE_STEPS, RECIPE_BATCH = 3000 + ASSETS, 8192
 def ours(paths: int, checked_paths: int, settings: dict[str, Any]) -> Job:
     """Train DynPG and price `paths`, then price `checked_paths` more off the clock."""
     import dynpg_torch as dp
+    from experiments.training import fit_as_usual
 
     problem, algorithm, evaluate = dp.catalogue.MaxCall(ASSETS), dp.DynPG, dp.evaluate
 
     def job(seed: int) -> dict[str, Any]:
         start = time.perf_counter()
-        fit_with_defaults(model := algorithm(problem, seed=seed, **settings))
+        fit_as_usual(model := algorithm(problem, seed=seed, **settings))
         training = time.perf_counter() - start
         priced = evaluate(problem, model.policy, episodes=paths, seed=seed)
         seconds = time.perf_counter() - start

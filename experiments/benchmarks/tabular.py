@@ -3,8 +3,6 @@
 Both sides get the same arrays. Building each side's model from them counts as start-up.
 """
 
-import logging
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
@@ -48,16 +46,6 @@ def _answer(values: Any) -> dict[str, Any]:
     return {"values": np.asarray(values)[np.linspace(0, len(values) - 1, 16, dtype=int)].tolist()}
 
 
-def _fit(model: Any) -> None:
-    from lightning import Trainer
-
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    with tempfile.TemporaryDirectory() as folder:
-        # Logging and checkpoints are on, as by default; only printing is off.
-        quiet: dict[str, Any] = {"enable_progress_bar": False, "enable_model_summary": False}
-        Trainer(accelerator="cpu", default_root_dir=folder, **quiet).fit(model)
-
-
 def our_solve(kind: str, size: int, horizon: int | None) -> Job:
     """`dp.solve`."""
     import dynpg_torch as dp
@@ -69,12 +57,13 @@ def our_solve(kind: str, size: int, horizon: int | None) -> Job:
 def our_dynpg(size: int) -> Job:
     """Exact DynPG through the Trainer."""
     import dynpg_torch as dp
+    from experiments.training import fit_as_usual
 
     mdp, algorithm = dp.TabularMDP(*arrays("garnet", size), HORIZON, DISCOUNT), dp.DynPG
 
     def job(seed: int) -> dict[str, Any]:
         start = time.perf_counter()
-        _fit(model := algorithm(mdp))
+        fit_as_usual(model := algorithm(mdp))
         seconds = time.perf_counter() - start
         return {"seconds": seconds, **_answer(dp.exact.policy_values(mdp, model.policy, True))}
 
@@ -161,13 +150,14 @@ def _bandit(states: int, actions: int) -> np.ndarray:
 def our_ascent(states: int, actions: int, steps: int) -> Job:
     """One paper-preset stage through the Trainer."""
     import dynpg_torch as dp
+    from experiments.training import fit_as_usual
 
     rows = states * actions
     moves = sparse.csr_array((np.ones(rows), np.zeros(rows, int), range(rows + 1)), (rows, states))
     mdp, algorithm = dp.TabularMDP(moves, _bandit(states, actions), 1), dp.DynPG
 
     def job(seed: int) -> dict[str, Any]:
-        _fit(model := algorithm(mdp, preset="paper", lr=0.5, steps=steps))
+        fit_as_usual(model := algorithm(mdp, preset="paper", lr=0.5, steps=steps))
         return _answer(model.policy(np.arange(states), 0).probs[:, 0])
 
     return job
