@@ -1,16 +1,21 @@
 """The natural-gradient fit for discrete actions: logits regressed on centred Q."""
 
+import math
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from dynpg_torch.policies import Network, Table
+from dynpg_torch.policies import MLP, Network, Table
 from dynpg_torch.updates.descent import Descent, scaled_inputs
 
 # The fit's logits are soft, so that it can weigh actions. The policy's are this much sharper.
 _SHARPNESS = 256.0
 _UNIT_ROWS = 8192
+# A state's weight falls with this power of its advantages' size: 2 is best against noise, and 1
+# for placing a boundary. The size's log is held to a range round that of the mean.
+_DAMPING, _LOG_SIZES = 1.5, (-1.5, 4.0)
+_SIZE_WIDTH, _SIZE_SHARE, _SIZE_RATE = 16, 0.2, 0.03
 
 
 def fit_logits(
@@ -62,7 +67,7 @@ def _regress(
     differences = (leading[0] - leading[1]).abs()
     unit = float(differences.sum() / differences.count_nonzero().clamp_min(1))
     scale = _kept_scale(logits.float(), advantages[:, :_UNIT_ROWS], 2 / max(unit, 0.05))
-    targets = advantages * scale
+    targets, shares = advantages * scale, _state_weights(network, inputs, advantages, descent)
 
     def loss(outputs: Tensor, rows: slice, guide: Tensor | None = None) -> Tensor:
         logits = outputs.T.gather(0, actions[:, rows]).float()
@@ -71,10 +76,32 @@ def _regress(
         weights = (guide.amax(0) - guide).square_().add_(1).reciprocal_()
         errors = logits - targets[:, rows]
         errors = errors - (weights * errors.detach()).sum(0) / weights.sum(0)
-        return (weights * errors.square()).mean()
+        return (weights * shares[rows] * errors.square()).mean()
 
     descent.run(network.body, inputs, loss, lambda guide: partial(loss, guide=guide))
     network.gain.fill_(_SHARPNESS)
+
+
+def _state_weights(
+    network: Network, inputs: Tensor, advantages: Tensor, descent: Descent
+) -> Tensor:
+    """Weights [n] that keep a few states with huge advantages from ruling the fit.
+
+    The size is predicted from the state, as a weight that saw the sampled Q would bias the fit.
+    """
+    width = network.observations.states if network.indexed else inputs[0].numel()
+    sizer = MLP(width or 1, 1, [_SIZE_WIDTH], "silu", network.indexed)
+    sizer.to(inputs.device, torch.float32)
+    inputs, sizes = inputs if network.indexed else inputs.float(), advantages.abs().mean(0)
+
+    def loss(logs: Tensor, rows: slice) -> Tensor:
+        return (logs[:, 0] + sizes[rows] * (-logs[:, 0]).clamp_max(20).exp()).mean()
+
+    steps = math.ceil(_SIZE_SHARE * descent.steps)
+    Descent(steps, descent.batch, _SIZE_RATE).run(sizer, inputs, loss)
+    with torch.no_grad():
+        weights = (-_DAMPING * sizer(inputs)[:, 0].float().clamp(*_LOG_SIZES)).exp()
+    return weights / weights.mean()
 
 
 def _kept_scale(logits: Tensor, advantages: Tensor, usual: float) -> float:

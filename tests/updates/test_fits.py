@@ -36,6 +36,21 @@ def test_soap_solves_a_badly_conditioned_regression_that_adam_does_not():
     assert loss(ours) < loss(theirs) / 10
 
 
+def test_a_few_states_with_huge_noise_do_not_move_the_boundary():
+    x = 2 * torch.rand(32_768, 1, generator=seeded(0)) - 1
+    noise = torch.randn(len(x), generator=seeded(1)) * torch.where(x[:, 0] > 0.6, 100, 0.1)
+    q = torch.stack([torch.zeros(len(x)), x[:, 0] + 0.4 + noise])
+    grid, errors = torch.linspace(-1, 0.5, 1501)[:, None], []
+    for seed in range(3):
+        with own_global_rng(seed):
+            network = make_network(dp.catalogue.BermudanPut(), "mlp", [16, 16], "silu")
+            fit_logits(
+                network, x, torch.arange(2)[:, None].expand_as(q), q, Descent(200, 512, 0.015)
+            )
+        errors.append(int((network(grid).argmax(1) != (grid[:, 0] > -0.4)).sum()))
+    assert max(errors) < 40  # equal weights miss by 70 to 90 thousandths
+
+
 def test_a_nan_loss_stops_the_fit():
     with pytest.raises(ValueError, match="loss is nan"):
         Descent(5, 4, 0.01).run(MLP(1, 1), torch.ones(4, 1), lambda out, _: out.sum() * torch.nan)

@@ -151,11 +151,11 @@ class BackwardPasses(SampledStages):
                 self._roll_in()
 
     def _breadth(self) -> float:
-        """A wide observation needs more states, which a single pass without rollouts can afford."""
+        """A lone pass without rollouts takes more states if they are wide or the horizon short."""
         if self.steers or self.settings.batch_size or self.stepper.observations.states:
             return 1.0
         entries = math.prod(self.stepper.observations.shape)
-        return min(max(entries / _NARROW, 1) ** 2, _BROADEST)
+        return min(max((entries / _NARROW) ** 2, _LONG / self.horizon, 1), _BROADEST)
 
     def _most_scouts(self) -> int:
         return len(_SCOUT_EFFORTS) if self.settings.max_env_steps is None else 3
