@@ -23,7 +23,7 @@ from dynpg_torch.problems.tabular import TabularMDP
 from dynpg_torch.runtime.seeds import seeded
 
 _PIXELS = 600  # more states or time steps than this are thinned
-_NAMED, _COLOURS = 24, 10
+_NAMED, _NUMBERED, _COLOURS = 24, 6, 10  # ticks are most of the time that a map takes to draw
 _PATHS, _BINS = 20_000, 80
 _CHEAP_CELLS = 2_000_000
 _GO_ON, _STOP = "#cfe2f3", "#e06666"
@@ -127,7 +127,7 @@ def _draw_states(axes: Axes, mdp: TabularMDP, cells: Array, colours: Any, top: i
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if mdp.horizon is None:
         axes.set_xticks([])
-    locator = MaxNLocator(_NAMED, integer=True)
+    locator = MaxNLocator(_NUMBERED if isinstance(mdp.state_names, range) else _NAMED, integer=True)
     ticks = np.array(locator.tick_values(0, max(mdp.states - 1, 1)), int)
     ticks = ticks[(ticks >= 0) & (ticks < mdp.states)]
     axes.set_yticks(ticks, [str(mdp.state_names[s]) for s in ticks], **PLAIN)
