@@ -92,9 +92,9 @@ def _model(config: Config) -> Any:
     """Build the model, noting in `config` the algorithm chosen if it names none."""
     settings = config["model"]["init_args"]
     problem = instantiate(settings["problem"])
-    # Stored policies need restarts, and grow without end if there is no horizon.
+    # Rollouts give the better policy, but need restarts, and grow dear as the discount nears 1.
     stored = isinstance(problem, dp.TabularMDP) or (
-        isinstance(problem, dp.Simulator) and problem.horizon is not None
+        isinstance(problem, dp.Simulator) and (problem.horizon or problem.discount <= 0.99)
     )
     path = config["model"].get("class_path") or f"dynpg_torch.{'DynPG' if stored else 'DynAC'}"
     config["model"] = {"class_path": path, "init_args": settings}

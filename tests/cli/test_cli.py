@@ -67,6 +67,12 @@ def test_a_run_is_exported_after_its_problem_has_gone(dynpg):
     assert stops.tolist() == [0, 0, 0, 0, 1, 1]
 
 
+@pytest.mark.parametrize(("discount", "algorithm"), [(0.99, "DynPG"), (0.999, "DynAC")])
+def test_a_long_look_ahead_gets_a_critic(dynpg, discount, algorithm):
+    out = dynpg(f"fit lost-sales --discount {discount} --max-env-steps 2000 --set steps=2")
+    assert f"Training {algorithm} on" in out
+
+
 def test_plan(dynpg):
     assert "420,000" in dynpg("plan dice --epsilon 0.12")
 
