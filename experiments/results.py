@@ -162,7 +162,7 @@ def measure(row: Row, seed: int, **settings: Any) -> dict[str, Any]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add this experiment's options."""
     parser.add_argument("--rows", nargs="+", help="names or patterns, such as call-5 or 'put-*'")
-    parser.add_argument("--seeds", nargs="+", type=int, help="201 202 203 by default")
+    parser.add_argument("--seeds", nargs="+", type=int, help="401 402 403 by default")
     parser.add_argument("--log", type=Path, help="a JSON Lines file of runs to append to")
 
 
@@ -181,7 +181,7 @@ def run(
         raise SystemExit(f"Give --rows from {names}; and --log only without --quick.")
     lines = log.read_text().splitlines() if log and log.exists() else []
     runs = {(r["row"], r["seed"]): r for r in map(json.loads, lines)}
-    for seed, row in product(seeds or ([201] if quick else [201, 202, 203]), chosen):
+    for seed, row in product(seeds or ([201] if quick else [401, 402, 403]), chosen):
         if (row.name, seed) not in runs:
             settings = {"batch_size": 8192, "steps": 30} if quick else {}
             runs[row.name, seed] = measure(row, seed, **settings)
