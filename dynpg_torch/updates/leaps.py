@@ -7,9 +7,9 @@ from dynpg_torch.policies import Network
 from dynpg_torch.updates.descent import Descent
 from dynpg_torch.updates.logits import fit_logits
 
-_HELD_SHARE, _FEWEST_HELD = 1 / 8, 32
+_HELD_SHARE, _FEWEST_HELD = 1 / 4, 32
 # A gain must pass this many standard errors, plus this share of Q's range in a state.
-_SURE, _WORTHWHILE = 2.0, 0.002
+_SURE, _WORTHWHILE = 2.0, 1e-4
 
 
 def leap_targets(
@@ -34,6 +34,18 @@ def leap_targets(
     tried = torch.arange(len(q))[:, None].expand(len(q), len(x) - held)
     fit_logits(judge, x[held:], tried, q[:, held:], descent)
     with torch.no_grad():
-        picks, rows = judge(x).argmax(1), torch.arange(len(x))
-    std, gain = torch.std_mean((q[picks, rows] - q[0])[:held])
-    return actions[picks, rows].double() if gain > _SURE * std / held**0.5 + least else None
+        logits = judge(x)
+    leads, picks = (logits - logits[:, :1]).max(1)
+    rows = torch.arange(len(x))
+    gains = q[picks, rows] - q[0]
+    moved = leads >= _clearest(leads[held:], gains[held:])
+    std, gain = torch.std_mean((gains * moved)[:held])
+    sure = gain > _SURE * std / held**0.5 + least
+    return actions[picks * moved, rows].double() if sure else None
+
+
+def _clearest(leads: Tensor, gains: Tensor) -> Tensor:
+    """The lead above which `gains` [n] stand out most. Marginal leaps only add noise."""
+    leads, order = leads.sort(descending=True)
+    gains = gains[order]
+    return leads[(gains.cumsum(0) / gains.square().cumsum(0).sqrt().clamp_min(1e-300)).argmax()]
