@@ -76,7 +76,7 @@ class GaussianActions(Part):
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         """The distribution of actions in the problem's own space."""
-        mean, log_std = (x.unflatten(-1, self.low.shape) for x in outputs.chunk(2, -1))
+        mean, log_std = (x.reshape(x.shape[:-1] + self.low.shape) for x in outputs.chunk(2, -1))
         normal = distributions.Independent(
             distributions.Normal(mean, log_std.exp()), self.low.dim()
         )

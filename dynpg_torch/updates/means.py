@@ -111,17 +111,18 @@ def regress_means(
     hold = (leak * whiten.norm(dim=1)).square() / _LEAK
 
     def loss(outputs: Tensor, rows: slice) -> Tensor:
-        raw = outputs * gain + shift
+        raw = outputs.float() * gain + shift
         if not squashed:
             return ((raw - targets[rows]) @ whiten).square().mean()
-        taken = head.to_space(raw).flatten(1).float() + leak * (raw - raw.detach())
+        taken = head.to_space(raw).reshape(raw.shape).float() + leak * (raw - raw.detach())
         beyond = raw - raw.detach().clamp(least, most)
         return (((taken - targets[rows]) @ whiten).square() + hold * beyond.square()).mean()
 
     varied = float((targets[:_SAMPLE] @ whiten).var(0, correction=0).mean())
     descent.run(network.body, inputs, loss, enough=_CLOSE * varied)
     with torch.no_grad():
-        return head.to_space(network.body(inputs[:_SAMPLE]) * gain + shift).flatten(1)
+        raw = network.body(inputs[:_SAMPLE]) * gain + shift
+    return head.to_space(raw).reshape(raw.shape)
 
 
 @torch.no_grad()

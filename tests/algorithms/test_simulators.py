@@ -167,6 +167,40 @@ def test_continuous_actions_leave_a_local_optimum(fit, criterion):
     assert torch.allclose(policy.act(state, 0), 0.9 * state, atol=0.05)
 
 
+class Corners(dp.Simulator):
+    """Pays the share of the action's entries that are past 0.8 on the state's side."""
+
+    horizon, observation_space = 1, Discrete(2)
+
+    def __init__(self, shape):
+        self.action_space = Box(-1, 1, shape)
+
+    def reset(self, n, generator):
+        return torch.randint(2, (n,), generator=generator)
+
+    def step(self, state, action, t, generator):
+        far = action.reshape(len(state), -1) * (2 * state[:, None] - 1) > 0.8
+        return state, far.float().mean(1), never(state)
+
+
+@pytest.mark.parametrize(
+    ("shape", "precision"), [((), "64-true"), ((2,), "bf16-mixed"), ((1, 3), "32-true")]
+)
+def test_leaps_cross_a_flat_reward_in_any_shape_and_precision(fit, shape, precision):
+    model = fit(dp.DynPG(Corners(shape), batch_size=1024, steps=40), precision=precision)
+    assert dp.evaluate(model.problem, model.policy, episodes=100).value == 1
+    assert model.policy(1, 0).sample().shape == shape
+
+
+def test_leaps_resume_exactly(fit):
+    def make():
+        return dp.DynPG(Peaks(2, 1.0), batch_size=512, steps=20)
+
+    fit(make(), max_steps=1).trainer.save_checkpoint("cut.ckpt", weights_only=False)
+    resumed = fit(dp.DynPG.load_from_checkpoint("cut.ckpt", problem=Peaks(2, 1.0)))
+    torch.testing.assert_close(resumed.state_dict(), fit(make()).state_dict(), rtol=0, atol=0)
+
+
 def test_masks_hold_among_many_actions(fit):
     model = fit(dp.DynPG(Bids(), batch_size=2048, steps=60))
     state = torch.tensor([[0], [13], [26], [39]])
