@@ -72,6 +72,7 @@ class Algorithm(LightningModule):
         self.clock = nn.Parameter(torch.zeros(()))
         self.curves = Curves()
         self.history: list[dict[str, float]] = []
+        self._default_dtype = torch.get_default_dtype()
         self._stage_ended = False
         self._pending: dict[str, Any] | None = None
         if self.learner.seconds > _LONG_RUN_SECONDS:
@@ -200,6 +201,9 @@ class Algorithm(LightningModule):
         """Run one chunk, on a random stream that depends only on the seed and its number."""
         learner, seed = self.learner, self.settings.seed
         stage = learner.stage
+        # A "-true" precision changes the default dtype for this step, which would reach the
+        # problem's own tensors. Lightning resets it afterwards.
+        torch.set_default_dtype(self._default_dtype)
         with own_global_rng(seed, learner.chunks):
             learner.advance(seeded(seed, learner.chunks))
             learner.chunks += 1

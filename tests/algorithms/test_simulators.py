@@ -192,6 +192,15 @@ def test_leaps_cross_a_flat_reward_in_any_shape_and_precision(fit, shape, precis
     assert model.policy(1, 0).sample().shape == shape
 
 
+@pytest.mark.parametrize("precision", ["64-true", "bf16-true"])
+def test_the_trainers_precision_leaves_the_simulator_alone(fit, precision):
+    problem = LinearQuadratic(horizon=3)
+    model = fit(dp.DynPG(problem, batch_size=1024, steps=40), precision=precision)
+    value = dp.evaluate(problem, model.policy).value
+    assert -value == pytest.approx(problem.optimal_cost(), rel=0.03)
+    assert torch.get_default_dtype() == torch.float32
+
+
 def test_leaps_resume_exactly(fit):
     def make():
         return dp.DynPG(Peaks(2, 1.0), batch_size=512, steps=20)
