@@ -15,6 +15,7 @@ from dynpg_torch.cli.arguments import SETTINGS
 from dynpg_torch.cli.config import Config, instantiate, problem_config, read_config
 from dynpg_torch.cli.printing import evaluation_line, number
 from dynpg_torch.problems.lookup import call
+from dynpg_torch.problems.problem import check_criterion
 from dynpg_torch.runtime.files import replacing
 
 
@@ -93,9 +94,10 @@ def _model(config: Config) -> Any:
     settings = config["model"]["init_args"]
     problem = instantiate(settings["problem"])
     # Rollouts give the better policy, but need restarts, and grow dear as the discount nears 1.
-    stored = isinstance(problem, dp.TabularMDP) or (
-        isinstance(problem, dp.Simulator) and (problem.horizon or problem.discount <= 0.99)
-    )
+    stored = isinstance(problem, dp.TabularMDP)
+    if isinstance(problem, dp.Simulator) and not stored:
+        horizon, discount = check_criterion(problem.horizon, problem.discount)
+        stored = horizon is not None or discount <= 0.99
     path = config["model"].get("class_path") or f"dynpg_torch.{'DynPG' if stored else 'DynAC'}"
     config["model"] = {"class_path": path, "init_args": settings}
     model = instantiate({"class_path": path, "init_args": {**settings, "problem": problem}})

@@ -73,6 +73,12 @@ def test_a_long_look_ahead_gets_a_critic(dynpg, discount, algorithm):
     assert f"Training {algorithm} on" in out
 
 
+def test_a_simulators_bad_discount_is_named(dynpg):
+    source = "import dynpg_torch as dp\nsales = dp.catalogue.LostSales()\nsales.discount = None"
+    Path("undiscounted.py").write_text(source)
+    assert "discount is None; give a number" in dynpg("fit undiscounted.py:sales", 1)
+
+
 def test_plan(dynpg):
     assert "420,000" in dynpg("plan dice --epsilon 0.12")
 
