@@ -37,6 +37,10 @@ def _command(*words: Any) -> None:
     subprocess.run(command, check=True, capture_output=True)
 
 
+def _fit_command(folder: Path, *words: Any) -> None:
+    _command("fit", *words, "--out", tempfile.mkdtemp(dir=folder))
+
+
 def _write_csv(states: int, path: Path) -> None:
     import pandas as pd
 
@@ -59,9 +63,6 @@ def _tabular_jobs(n: int, folder: Path) -> Jobs:
     mdp.to_npz(model)
     finite.to_npz(timed)
 
-    def fit_command(*words: Any) -> None:
-        _command("fit", *words, "--out", tempfile.mkdtemp(dir=folder))
-
     return {
         "Python: build and check a model": partial(dp.TabularMDP, matrix, rewards, None, DISCOUNT),
         "Python: read a CSV of 10n rows": partial(dp.TabularMDP.from_csv, table, None, DISCOUNT),
@@ -82,10 +83,10 @@ def _tabular_jobs(n: int, folder: Path) -> Jobs:
         "Command: solve a CSV of 10n rows": partial(_command, "solve", table, "--discount", 0.99),
         "Command: evaluate, 20 steps": partial(_command, "evaluate", saved, timed),
         "Command: export 20 tables": partial(_command, "export", saved, folder / "p.pt2"),
-        "Command: DynPG, discounted": partial(fit_command, model),
-        "Command: HPMD": partial(fit_command, model, "--algorithm", "HPMD"),
+        "Command: DynPG, discounted": partial(_fit_command, folder, model),
+        "Command: HPMD": partial(_fit_command, folder, model, "--algorithm", "HPMD"),
         "Command: sampled DynPG, 5,000n samples": partial(
-            fit_command, timed, "--gradient", "sampled", "--max-env-steps", samples
+            _fit_command, folder, timed, "--gradient", "sampled", "--max-env-steps", samples
         ),
     }
 
@@ -104,10 +105,6 @@ def _neural_jobs(n: int, folder: Path) -> Jobs:
     long = dp.policies.make_policy(call, stack)
     weights = torch.linspace(0.5, 1, 10 * n, requires_grad=True)
 
-    def fit_command() -> None:
-        out = tempfile.mkdtemp(dir=folder)
-        _command("fit", "max-call", "--set", f"batch_size={10 * n}", "--out", out)
-
     return {
         "Python: evaluate on 10n paths": partial(dp.evaluate, call, policy, episodes=10 * n),
         "Python: save n/100 networks": partial(dp.save_policy, long, saved),
@@ -117,7 +114,9 @@ def _neural_jobs(n: int, folder: Path) -> Jobs:
             dp.estimate_gradient_domination, lambda: weights.pow(4).sum(), [weights]
         ),
         "Trainer: max-call on 10n paths": lambda: fit(dp.DynPG(call, batch_size=10 * n)),
-        "Command: max-call on 10n paths": fit_command,
+        "Command: max-call on 10n paths": partial(
+            _fit_command, folder, "max-call", "--set", f"batch_size={10 * n}"
+        ),
     }
 
 

@@ -38,6 +38,7 @@ class BackwardPasses(SampledStages):
     Attributes:
         previous: The policy as the last pass left it.
         passes: Passes finished.
+        scouting: Whether the current pass is a cheap one.
         steers: Whether actions affect the next state.
         plan: The current pass's roll-in seed, paths a rank, and bounds on its steps.
         values: Each path's sampled value at the time step trained last, if known.
@@ -92,7 +93,9 @@ class BackwardPasses(SampledStages):
         # The first fits of a pass have the furthest to go.
         pace = plan["pace"] + 1 / (1 + plan["fits"])
         wide = self.scouting or not self.passes
-        samples, mattered = self.train_stage(blocks, t, future, guide, wide, pace, generator)
+        samples, mattered = self.train_stage(
+            blocks, t, future, guide, wide, pace, generator, leaps=self.scouting
+        )
         if self.passes:
             self.trained.networks[self.horizon - 1 - t] = frozen_copy(self.live)
         else:

@@ -103,13 +103,14 @@ class GrowingStages(SampledStages):
 
     def train_chunk(self, generator: torch.Generator) -> None:
         """Train one stage."""
-        self.scouting = scouting = self.finals < 0
-        future = self._future()
+        scouting, future = self.finals < 0, self._future()
         blocks = self._blocks(self._rows(future), scouting, self.ranks.own(generator))
         stride = self._stride
         pace = 1 + 1 / (1 + self.stage)
         before = frozen_copy(self.live)
-        samples, _ = self.train_stage(blocks, 0, future, self.live, self._wide, pace, generator)
+        samples, _ = self.train_stage(
+            blocks, 0, future, self.live, self._wide, pace, generator, leaps=scouting
+        )
         self.cost /= len(samples.q)
         if self.stack is not None:
             self._frozen.push(self.live)

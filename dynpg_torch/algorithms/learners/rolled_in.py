@@ -40,8 +40,8 @@ class RolledIn(ContestedLearner):
     time step reached, and each rolls in with the last one's policy, so it can reach further.
     On a long horizon, neighbouring time steps share a stage until samples are plentiful.
 
-    Without a `policy_horizon`, the future is the last stage's policy repeated, and
-    each stage is a pass.
+    Without a `policy_horizon`, the future is the last stage's policy repeated, and each stage is a
+    pass.
 
     Attributes:
         steps: The number of time steps with a policy of their own.

@@ -41,14 +41,12 @@ class SampledStages(StageSampler):
     """The base of sampled DynPG, DynNPG and DynAC. A chunk is one stage.
 
     Attributes:
-        scouting: Whether the current stage is a cheap one.
         cost: Simulator steps a state in the last stage.
         reach: The widest spread [m] of the policy's continuous actions since `narrow`.
     """
 
     reads = frozenset({"batch_size", "steps", "lr", "hidden", "activation"})
     remembered: tuple[str, ...] = ("cost", "width", "reach")
-    scouting: bool
 
     def __init__(self, problem: Simulator, settings: Settings) -> None:
         super().__init__(problem, settings)
@@ -66,6 +64,8 @@ class SampledStages(StageSampler):
         wide: bool,
         pace: float,
         generator: torch.Generator,
+        *,
+        leaps: bool,
     ) -> tuple[Samples, bool]:
         """Fit `live` to Q in `blocks`, for the actions that `guide` suggests.
 
@@ -77,6 +77,7 @@ class SampledStages(StageSampler):
             wide: Whether to try many actions.
             pace: Multiplies the number of gradient steps.
             generator: The stream that all ranks share.
+            leaps: Whether to try far-off continuous actions too.
 
         Returns:
             The samples, and whether the action made any difference.
@@ -90,7 +91,7 @@ class SampledStages(StageSampler):
             return samples, mattered
         samples = self._climb(blocks, t, future, guide, wide, pace, generator)
         spare = self.budget >= _SPARE * (t + 1) * self.cost * samples.q.shape[1] * self.ranks.size
-        if self.scouting and spare and self._leap(blocks, t, future, samples, pace, generator):
+        if leaps and spare and self._leap(blocks, t, future, samples, pace, generator):
             samples = self._climb(blocks, t, future, self.live, wide, pace, generator)
         return samples, True
 

@@ -58,10 +58,10 @@ class StochasticSteps:
             optimisation = Optimisation(
                 parameters, rate, settings.optimizer, settings.scheduler, self.state
             )
-        scheduled = optimisation is not None and not settings.optimizer
-        rates = (
-            _scheduled(optimisation, count) if optimisation and scheduled else np.full(count, rate)
-        )
+        if optimisation and not settings.optimizer:
+            rates = _scheduled(optimisation, count)
+        else:
+            rates = np.full(count, rate)
 
         if not self.stepwise and ranks.size == 1:
             work = STEP_WORK * len(runs.keys) * count * rule.batch
